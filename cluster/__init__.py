@@ -1,0 +1,1 @@
+"""Runs models on data: training, evaluation and the commands."""

@@ -1,0 +1,1 @@
+"""The commands other than `train`. Each module has a `main(argv)`."""

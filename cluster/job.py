@@ -1,0 +1,125 @@
+"""Everything that workers need for a run, checked before any of them starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cluster import checkpoints, keys, run_folder
+from cluster.config import Config
+from cluster.errors import RunError
+from cluster.optimizer import peak_rate
+from cluster.run_folder import RunFolder
+from cluster.stages import Stage, all_resolutions, plan_stages
+from data_shards import storage
+from data_shards.manifest import ShardSet
+from data_shards.order import hold_out
+from pacfno.pretrained import Start, Weights, start_model
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config  # with the batch size that is used
+    shards: ShardSet
+    folder: RunFolder
+    weights: Weights | None
+    resolutions: tuple[int, ...]
+    stages: tuple[Stage, ...]
+    validate_at: frozenset[int]  # numbers of steps taken
+
+    @property
+    def steps(self) -> int:
+        return self.stages[-1].steps.stop
+
+    @property
+    def validation_split(self) -> str:
+        return "holdout" if self.config.holdout else "val"
+
+
+def model_name(config: Config) -> str:
+    model = config.model
+    return "-".join(filter(None, [model.front, model.wavelet, model.backbone.removeprefix("torchvision/")]))
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """Workers, and later commands, start in other folders."""
+    paths: dict[str, Any] = {} if config.data == "demo" else {"data": storage.absolute(config.data)}
+    if isinstance(config.model.pretrained, str):
+        paths["model.pretrained"] = storage.absolute(config.model.pretrained)
+    return keys.build(Config, keys.values_of(config) | paths)
+
+
+def training_count(config: Config, shards: ShardSet) -> int:
+    """How many images are trained on. Refuses data that cannot be."""
+    if len(shards.classes) < 2:
+        raise RunError(
+            f"{config.data} has one class, {shards.classes[0]}; a classifier needs a folder for each of two or more"
+        )
+    if "train" not in shards.manifest.splits:
+        raise RunError(
+            f"{config.data} has no train split, so it can only be evaluated; see `pacfno evaluate`"
+        )
+    for split in ("train",) if config.holdout else ("train", "val"):
+        shards.check_sizes(split)
+    held = int(hold_out(shards.index("train")["label"], config.holdout).sum()) if config.holdout else 0
+    if config.holdout and not held:
+        raise RunError("every class has one training image, so none can be held out; add more")
+    return shards.split("train").count - held
+
+
+def check_batch(batch_size: int, workers: int | tuple[int, int] | None) -> None:
+    least = workers[0] if isinstance(workers, tuple) else workers or 1
+    if batch_size < least:
+        raise RunError(
+            f"a batch of {batch_size} is too small for {least} workers; raise batch_size, or use fewer"
+        )
+
+
+def plan_job(config: Config, shards: ShardSet, weights: Weights | None, note: Callable[[str], None]) -> Job:
+    """Raises on any mistake that can be known in advance. Writes nothing."""
+    identity = run_folder.training_identity(config, shards.identity)
+    folder = run_folder.choose_folder(config.out, "runs", model_name(config), identity)
+    count = training_count(config, shards)
+    if count < config.batch_size:
+        note(f"There are only {count} training images, so a batch is {count}, not {config.batch_size}.")
+        config = config.model_copy(update={"batch_size": count})
+    check_batch(config.batch_size, config.workers)
+    start = start_model(config.model, shards.classes, weights)
+    size, steps_per_epoch = start.model.size, count // config.batch_size
+    stages = plan_stages(config, size, steps_per_epoch)
+    _check_model(start, config, stages)
+    validate_at = {0, *(stage.steps.stop for stage in stages)}
+    if config.validate_every:
+        validate_at.update(
+            range(0, stages[-1].steps.stop, max(1, round(config.validate_every * steps_per_epoch)))
+        )
+    return Job(config, shards, folder, weights, all_resolutions(config, size), stages, frozenset(validate_at))
+
+
+def claim_folder(folder: RunFolder, config: Config, shards: ShardSet) -> None:
+    has_progress = folder.has(run_folder.MODEL) or bool(checkpoints.listed(folder / run_folder.CHECKPOINTS))
+    folder.claim(
+        run_folder.training_identity(config, shards.identity), has_progress, keys.values_of(Config())
+    )
+    # Without `out`, so that using the file as a recipe makes a run of its own.
+    storage.write(folder / run_folder.CONFIG, keys.to_yaml(config, without={"out"}))
+
+
+def _check_model(start: Start, config: Config, stages: tuple[Stage, ...]) -> None:
+    model = start.model.eval()
+    try:
+        with torch.no_grad():
+            model(torch.zeros(1, 3, model.size, model.size))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise RunError(
+            f"{config.model.backbone} does not run at {model.size} px ({str(error).splitlines()[0]}); change model.size"
+        ) from None
+    head = model.head if start.new_head else None
+    for stage in stages:
+        if not any(
+            peak_rate(name, head, stage.config, config.optimizer) for name, _ in model.named_parameters()
+        ):
+            raise RunError(
+                f"nothing would learn in stage {stage.number}: the front has no weights, and backbone_lr is 0"
+            )

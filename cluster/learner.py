@@ -1,0 +1,151 @@
+"""One rank's model with all that updates it: DDP, the optimiser, the scaler and the moving average."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from timm.layers import convert_sync_batchnorm
+from timm.utils import ModelEmaV3
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
+
+from cluster.classification import Classification
+from cluster.config import Config
+from cluster.errors import RunError
+from cluster.optimizer import create_optimizer, optimizer_tensors, restore_optimizer
+from cluster.rank import Rank
+from cluster.stages import Stage
+from pacfno.model import Classifier
+
+State = dict[str, dict[str, Tensor]]
+
+
+class Learner:
+    def __init__(self, model: Classifier, new_head: bool, config: Config, rank: Rank) -> None:
+        self.model, self.new_head, self.config, self.rank = model.to(rank.device), new_head, config, rank
+        self.task = Classification(len(model.classes), config.augment)
+        if config.sync_batchnorm and rank.count > 1:
+            if rank.device.type != "cuda":
+                raise RunError("sync_batchnorm works only on GPUs; turn it off, or use one worker")
+            synchronise_norms(model)
+        decay = config.optimizer.ema
+        self.average = ModelEmaV3(model, decay, use_warmup=True) if decay else None
+        self.scaler = torch.amp.GradScaler(
+            rank.device.type, enabled=rank.dtype(config.precision) == torch.float16
+        )
+        if config.compile and rank.device.type == "cuda":
+            # The backbone always sees one size. The front sees many, and Inductor makes no code for complex numbers.
+            model.backbone.compile()
+
+    @property
+    def result(self) -> Classifier:
+        """The model that is validated and saved."""
+        return self.average.module if self.average else self.model
+
+    @torch.no_grad()
+    def estimate_statistics(self, views: Iterable[Tensor]) -> None:
+        """Measure the backbone's norm statistics afresh, over all ranks' `views`."""
+        model, rank = self.model.eval(), self.rank
+        with rank.autocast(self.config.precision):
+            update_bn((model.front(model.normalise(rank.images(view))) for view in views), model.backbone)
+        for buffer in model.backbone.buffers():
+            if buffer.is_floating_point():
+                buffer.copy_(rank.sum(buffer) / rank.count)
+        if self.average:
+            self.average.set(model)
+
+    def begin(self, stage: Stage) -> None:
+        self.stage = stage
+        self.rank.adopt_buffers(self.model)
+        self.optimizer = create_optimizer(self.model, self.new_head, stage.config, self.config.optimizer)
+        self.parallel: DistributedDataParallel | None = None  # drops the last stage's hooks
+        if self.rank.count > 1:
+            self.parallel = DistributedDataParallel(
+                self.model, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+            if self.rank.count > 2 and self.rank.device.type == "cpu":
+                self.parallel.register_comm_hook(None, _mean_in_any_order)
+        self.train_mode()
+
+    def train_mode(self) -> None:
+        self.model.train()
+        if self.stage.frozen_statistics:
+            for module in self.model.backbone.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
+
+    def step(self, step: int, view: Tensor, targets: Tensor) -> Tensor:
+        """Learn from this rank's share of a batch. Gives its part of the batch's mean loss, on the device."""
+        config, rank = self.config, self.rank
+        # Dropout and mixup follow from the step, so that a checkpoint needs no generator's state.
+        torch.manual_seed(hash((config.seed, step, rank.index)))
+        images, targets = self.task.examples(rank.images(view), targets.to(rank.device, non_blocking=True))
+        passes = min(config.optimizer.accumulate, len(images))
+        total = torch.zeros((), device=rank.device)
+        for number, (part, wanted) in enumerate(
+            zip(images.tensor_split(passes), targets.tensor_split(passes), strict=True), 1
+        ):
+            with self.parallel.no_sync() if self.parallel and number < passes else nullcontext():
+                with rank.autocast(config.precision):
+                    logits = (self.parallel or self.model)(part)
+                loss = self.task.loss(logits, wanted) / config.batch_size
+                self.scaler.scale(loss * rank.count).backward()  # DDP divides by the number of ranks
+            total += loss.detach()
+        self._update(step)
+        return total
+
+    def _update(self, step: int) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * self.stage.rate_factor(step)
+        if self.config.optimizer.clip:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if self.average:
+            self.average.update(self.model, step=step + 1)
+
+    def is_finite(self) -> Tensor:
+        tensors = [*self.model.state_dict().values(), *self.result.state_dict().values()]
+        return torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+
+    def state(self) -> State:
+        return {
+            "model": self.model.state_dict(),
+            "average": self.average.module.state_dict() if self.average else {},
+            "optimizer": optimizer_tensors(self.optimizer, self.model),
+            "scaler": {key: torch.tensor(value) for key, value in self.scaler.state_dict().items()},
+        }
+
+    def restore(self, state: State, stage: Stage) -> None:
+        """Go on from a `state` that was taken during `stage`, or at its end."""
+        self.model.load_state_dict(state["model"])
+        if self.average:
+            self.average.module.load_state_dict(state["average"])
+        if state.get("scaler"):
+            self.scaler.load_state_dict({key: value.item() for key, value in state["scaler"].items()})
+        self.begin(stage)
+        restore_optimizer(self.optimizer, self.model, state.get("optimizer", {}))
+
+
+def synchronise_norms(model: Classifier) -> None:
+    """Make every BatchNorm a SyncBatchNorm, keeping the hooks by which a WaveCNet's low bands hang on them."""
+    norms = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+    convert_sync_batchnorm(model)
+    for name, old in norms.items():
+        new = model.get_submodule(name)
+        new._forward_pre_hooks, new._forward_hooks = old._forward_pre_hooks, old._forward_hooks
+
+
+def _mean_in_any_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups gradients after a process's first step, which changes the order of a sum of three or more.
+
+    Summed in float64 they round alike in any order, so a resumed run matches an unbroken one.
+    """
+    gradients = bucket.buffer()
+    total = dist.all_reduce(gradients.double(), async_op=True).get_future()
+    return total.then(lambda done: gradients.copy_(done.value()[0] / dist.get_world_size()))

@@ -1,0 +1,216 @@
+"""The training loop, as each rank runs it. It needs only torch.distributed."""
+
+import math
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+
+from cluster import checkpoints, results, run_folder
+from cluster.classification import tally
+from cluster.errors import RunError
+from cluster.job import Job, model_name
+from cluster.learner import Learner
+from cluster.rank import Rank
+from cluster.recorder import Recorder
+from cluster.stages import Stage
+from data_shards import storage
+from data_shards.loader import Batch, ShardLoader
+from data_shards.views import Augmentation
+from pacfno import saving
+from pacfno.pretrained import start_model
+
+STATISTICS_IMAGES = 512  # from which a converted backbone's norm statistics are measured
+FEWEST_STEPS_BETWEEN_CHECKPOINTS = 25  # at epoch ends: a tiny data set has one every step or two
+
+
+def train(job: Job, rank: Rank) -> None:
+    """Train from the run folder's last checkpoint, or from the start, and leave the model there."""
+    Loop(job, rank).run()
+
+
+class Interval:
+    """The steps since the last log line. The loss stays on the device until then."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.loss, self.steps = torch.zeros((), device=rank.device), 0
+        self.began, self.waited = time.perf_counter(), 0.0
+
+
+class Loop:
+    def __init__(self, job: Job, rank: Rank) -> None:
+        self.job, self.config, self.rank = job, job.config, rank
+        torch.manual_seed(self.config.seed)
+        self.start = start_model(self.config.model, job.shards.classes, job.weights)
+        self.learner = Learner(self.start.model, self.start.new_head, self.config, rank)
+        augment = self.config.augment
+        loader = partial(
+            ShardLoader,
+            job.shards,
+            resolutions=job.resolutions,
+            seed=self.config.seed,
+            rank=rank.index,
+            world_size=rank.count,
+            workers=rank.loader_processes(self.config.loader.processes),
+            augmentation=Augmentation(augment.smallest_crop, augment.flip, augment.policy, augment.erasing),
+            holdout=self.config.holdout,
+            cache_bytes=int(self.config.loader.cache_gb * 1e9),
+            pin_memory=rank.device.type == "cuda",
+        )
+        self.training = loader("train", self.config.batch_size)
+        self.validation = loader(
+            job.validation_split, math.ceil(self.config.batch_size / self.config.optimizer.accumulate)
+        )
+        self.validations: list[dict[str, Any]] = []
+        self.saved_at, self.warned = time.monotonic(), False
+
+    def run(self) -> None:
+        step = self.resume()
+        self.recorder = Recorder(self.job.folder, step) if self.rank.index == 0 else None
+        precision = str(self.rank.dtype(self.config.precision)).removeprefix("torch.")
+        self.rank.send(
+            "start", step=step, workers=self.rank.count, device=self.rank.device.type, precision=precision
+        )
+        try:
+            if step == 0:
+                self.prepare()
+            for stage in self.job.stages:
+                if step <= stage.steps.start:
+                    self.learner.begin(stage)
+                self.run_stage(stage, range(max(step, stage.steps.start), stage.steps.stop))
+        finally:
+            if self.recorder:
+                self.recorder.close()
+        if self.rank.index == 0:
+            self.publish()
+
+    def resume(self) -> int:
+        folder = self.job.folder / run_folder.CHECKPOINTS
+        found = checkpoints.listed(folder)
+        if not found:
+            return 0
+        checkpoint = checkpoints.load(found[-1])
+        stage = next(stage for stage in self.job.stages if stage.number == checkpoint.stage)
+        self.learner.restore(checkpoint.state, stage)
+        self.validations = checkpoint.validations
+        return checkpoint.step
+
+    def prepare(self) -> None:
+        if self.start.stale_statistics:
+            size, steps = self.job.resolutions[-1], math.ceil(STATISTICS_IMAGES / self.config.batch_size)
+            batches = islice(self.training.epoch(0, needs=lambda step: [size]), steps)
+            passes = self.config.optimizer.accumulate
+            self.learner.estimate_statistics(
+                part for batch in batches for part in batch.views[size].chunk(passes)
+            )
+        if 0 in self.job.validate_at:
+            self.validate(0, "before training")
+
+    def run_stage(self, stage: Stage, steps: range) -> None:
+        batches, interval = self.batches(stage, steps), Interval(self.rank)
+        for step in steps:
+            asked = time.perf_counter()
+            batch = next(batches)
+            interval.waited += time.perf_counter() - asked
+            interval.loss += self.learner.step(step, batch.views[stage.resolution(step)], batch.targets)
+            interval.steps += 1
+            taken = step + 1
+            if taken % self.config.log_every == 0 or self.checkpoint_due(taken, stage):
+                self.take_stock(taken, stage, interval)
+                interval = Interval(self.rank)
+
+    def batches(self, stage: Stage, steps: range) -> Iterator[Batch]:
+        """Both stages draw on one stream of epochs, so a step's number alone says which samples it has."""
+        step, length = steps.start, self.training.steps
+        while step < steps.stop:
+            epoch, first = divmod(step, length)
+            yield from self.training.epoch(epoch, first, partial(_needs, stage, epoch * length))
+            step += length - first
+
+    def checkpoint_due(self, taken: int, stage: Stage) -> bool:
+        epoch, every = self.training.steps, self.config.checkpoint.every_steps
+        at_epoch_end = taken % (epoch * math.ceil(FEWEST_STEPS_BETWEEN_CHECKPOINTS / epoch)) == 0
+        return (
+            at_epoch_end
+            or taken == stage.steps.stop
+            or taken in self.job.validate_at
+            or bool(every and taken % every == 0)
+        )
+
+    def take_stock(self, taken: int, stage: Stage, interval: Interval) -> None:
+        """The one place where ranks agree, and where the host waits for the device: log, validate, save."""
+        # Where the clock decides, rank 0's decides for all.
+        overdue = (
+            self.rank.index == 0
+            and time.monotonic() - self.saved_at > 60 * self.config.checkpoint.every_minutes
+        )
+        own = torch.tensor([interval.loss.item(), interval.waited, overdue], dtype=torch.float64)
+        loss, waited, any_overdue = self.rank.sum(own).tolist()
+        seconds = time.perf_counter() - interval.began
+        warned, self.warned = self.warned, self.rank.preempted()
+        saving_now = self.checkpoint_due(taken, stage) or any_overdue or (self.warned and not warned)
+        if not math.isfinite(loss) or (saving_now and self.rank.sum((~self.learner.is_finite()).int())):
+            raise RunError(
+                f"the loss or the weights stopped being finite by step {taken}, and were not saved; "
+                f"lower stage{stage.number}.lr or stage{stage.number}.backbone_lr, or set optimizer.clip"
+            )
+        line = {
+            "step": taken,
+            "stage": stage.number,
+            "epoch": round(taken / self.training.steps, 4),
+            "loss": loss / interval.steps,
+            "lr": stage.config.lr * stage.rate_factor(taken - 1),
+            "images_per_second": interval.steps * self.config.batch_size / seconds,
+            "data_wait": waited / self.rank.count / seconds,
+        }
+        self.rank.send("log", **line)
+        if taken in self.job.validate_at:
+            rows = self.validate(taken, f"after stage {stage.number}" if taken == stage.steps.stop else None)
+            line["top1"] = {str(row["resolution"]): row["metrics"]["top1"] for row in rows}
+            self.learner.train_mode()
+        if self.recorder:
+            self.recorder.log(line)
+            if saving_now:
+                state = checkpoints.snapshot(self.learner.state())
+                checkpoint = checkpoints.Checkpoint(taken, stage.number, state, list(self.validations))
+                self.recorder.save(checkpoint, self.config.checkpoint.keep)
+                self.saved_at = time.monotonic()
+
+    def validate(self, taken: int, milestone: str | None) -> list[results.Row]:
+        """Accuracy at every resolution. Ranks' counts differ, so the model runs without DDP."""
+        rank, model, name = self.rank, self.learner.result.eval(), model_name(self.config)
+        rank.send("validating")
+        rank.adopt_buffers(model)
+        tallies = torch.zeros(len(self.job.resolutions), 3, dtype=torch.int64, device=rank.device)
+        for batch in self.validation.epoch():
+            targets = batch.targets.to(rank.device, non_blocking=True)
+            with torch.no_grad(), rank.autocast(self.config.precision):
+                tallies += torch.stack(
+                    [tally(model(rank.images(batch.views[r])), targets) for r in self.job.resolutions]
+                )
+        counted = zip(self.job.resolutions, rank.sum(tallies).tolist(), strict=True)
+        rows = results.add_relative(
+            [results.make_row(name, r, own) for r, own in counted], {name: model.size}
+        )
+        self.validations.append({"step": taken, "milestone": milestone, "rows": rows})
+        rank.send("validation", **self.validations[-1])
+        return rows
+
+    def publish(self) -> None:
+        """The model file comes last: it is what marks a run as finished."""
+        job = self.job
+        summary = {
+            "data": results.describe_data(job.shards, self.config.data, job.validation_split),
+            "images_seen": job.steps * self.config.batch_size,
+            "rows": self.validations[-1]["rows"],
+            "validations": self.validations,
+        }
+        results.write_results(job.folder, summary)
+        storage.write(job.folder / run_folder.MODEL, saving.to_bytes(self.learner.result))
+
+
+def _needs(stage: Stage, epoch_start: int, step: int) -> list[int]:
+    return [stage.resolution(epoch_start + step)]

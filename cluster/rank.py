@@ -1,0 +1,71 @@
+"""One worker's place in a run: its device, its peers, and its line to the process that started it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from cluster.config import Precision
+
+# Plain data with a "kind". Rank 0 sends them; `cluster.display` shows them.
+Event = dict[str, Any]
+
+MOST_LOADER_PROCESSES = 16
+
+
+@dataclass(frozen=True)
+class Rank:
+    """By default, the only worker, in this process."""
+
+    index: int = 0
+    count: int = 1
+    device: torch.device = torch.device("cpu")
+    cores: int = 1
+    deliver: Callable[[Event], None] = lambda event: None
+    preempted: Callable[[], bool] = lambda: False  # every rank must ask at once
+
+    def send(self, kind: str, **fields: Any) -> None:
+        if self.index == 0:
+            self.deliver({"kind": kind, **fields})
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum over ranks, on this rank's device."""
+        values = values.to(self.device, copy=True)
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def adopt_buffers(self, model: nn.Module) -> None:
+        """Take rank 0's running statistics. Between such calls each rank keeps its own, to save traffic."""
+        if self.count > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)
+
+    def loader_processes(self, asked: int | None) -> int:
+        if asked is not None:
+            return asked
+        return min(max(self.cores - 1, 1), MOST_LOADER_PROCESSES) if self.device.type == "cuda" else 0
+
+    def dtype(self, precision: Precision) -> torch.dtype:
+        """`auto` is the fastest type that the hardware computes natively."""
+        if precision != "auto":
+            return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
+        if self.device.type == "cuda":
+            return (
+                torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+            )
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+    def autocast(self, precision: Precision) -> AbstractContextManager[Any]:
+        dtype = self.dtype(precision)
+        return torch.autocast(
+            self.device.type, dtype if dtype != torch.float32 else None, dtype != torch.float32
+        )
+
+    def images(self, view: Tensor) -> Tensor:
+        """A batch's uint8 view as floats in [0, 1] on the device."""
+        return view.to(self.device, non_blocking=True).float().div_(255)

@@ -1,0 +1,1 @@
+"""The one place in `cluster` that imports Ray."""

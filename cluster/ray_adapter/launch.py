@@ -1,0 +1,130 @@
+"""Runs a function on Ray Train workers, and gives its events to the caller as they come.
+
+Ray Train places, watches and restarts the workers. What they save, they write to the run folder
+themselves, so no step waits at `ray.train.report`.
+"""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from threading import Thread
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.util.queue import Empty, Queue
+
+from cluster.errors import RunError
+from cluster.placement import Placement
+from cluster.rank import Event, Rank
+from cluster.ray_adapter.worker import FileRendezvous, Relay, work
+
+PATIENCE_SECONDS = 45  # before the user is told what the run is waiting for
+
+TRAIN_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    # After losing a node, an elastic run first waits this long for its old size.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
+# Without these, each large tensor of a CPU step is mapped, faulted in and unmapped anew.
+CPU_ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+}
+
+
+def launch(
+    function: Callable[[Rank], None], placement: Placement, shared: Sequence[str], retries: int, private: bool
+) -> Generator[Event, None, None]:
+    """Run `function` on every worker. Each must be able to read the files in `shared`.
+
+    Closing the generator ends the workers and frees what they had reserved.
+    """
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    mailbox = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+    with tempfile.TemporaryDirectory(prefix="pacfno-train-", ignore_cleanup_errors=True) as scratch:
+        payload = {"function": ray.put(function), "mailbox": mailbox, "shared": list(shared)}
+        backend = FileRendezvous(folder=scratch) if private else TorchConfig()
+        fitted = _fit_in_background(_trainer(payload, placement, backend, retries, scratch), mailbox)
+        controller, quiet_since = None, time.monotonic()
+        try:
+            while True:
+                try:
+                    event = mailbox.get(timeout=1)
+                except Empty:
+                    if time.monotonic() - quiet_since > PATIENCE_SECONDS:
+                        quiet_since = float("inf")
+                        yield {"kind": "note", "text": _waiting_for(placement)}
+                    continue
+                if event["kind"] == "controller":
+                    controller = event["handle"]
+                elif event["kind"] == "mistake":
+                    raise RunError(event["text"])
+                elif event["kind"] == "end":
+                    return fitted.result()
+                else:
+                    quiet_since = time.monotonic() if event["kind"] == "restart" else float("inf")
+                    yield event
+        finally:
+            if controller and not fitted.done():
+                with suppress(ray.exceptions.RayError):  # the controller ends itself in this call
+                    ray.get(controller.abort.remote(), timeout=10)
+            mailbox.shutdown(force=True)
+
+
+def _trainer(
+    payload: dict[str, Any], placement: Placement, backend: TorchConfig, retries: int, scratch: str
+) -> TorchTrainer:
+    elastic, on_gpu = placement.least != placement.most, placement.resource == "GPU"
+    for key, value in TRAIN_SETTINGS.items():
+        if elastic or "TIMEOUT" not in key:
+            os.environ.setdefault(key, value)
+    threads = {"OMP_NUM_THREADS": str(max(1, int(placement.amount)))}  # `ray up` sets 1 for all
+    return TorchTrainer(
+        work,
+        train_loop_config=payload,
+        torch_config=backend,
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=(placement.least, placement.most) if elastic else placement.least,
+            use_gpu=on_gpu,
+            resources_per_worker={placement.resource: placement.amount},
+        ),
+        run_config=ray.train.RunConfig(
+            storage_path=scratch,
+            failure_config=ray.train.FailureConfig(max_failures=retries),
+            callbacks=[Relay(payload["mailbox"])],
+            worker_runtime_env={"env_vars": threads if on_gpu else threads | CPU_ALLOCATOR},
+        ),
+    )
+
+
+def _fit_in_background(trainer: TorchTrainer, mailbox: Queue) -> Future[None]:
+    """Off the main thread, Ray Train also leaves Ctrl-C to us."""
+    fitted: Future[None] = Future()
+
+    def fit() -> None:
+        try:
+            trainer.fit()
+            fitted.set_result(None)
+        except Exception as error:
+            fitted.set_exception(error)
+        with suppress(Exception):  # the caller may have left already
+            mailbox.put({"kind": "end"})
+
+    Thread(target=fit, daemon=True).start()
+    return fitted
+
+
+def _waiting_for(placement: Placement) -> str:
+    resource = placement.resource
+    return (
+        f"Waiting for {placement.least} workers with {placement.amount:g} {resource} each. The cluster has "
+        f"{ray.cluster_resources().get(resource, 0):g} {resource}s so far, {ray.available_resources().get(resource, 0):g} "
+        "of them free; `ray status` shows what it is launching."
+    )

@@ -1,0 +1,106 @@
+"""The parts of a launch that run inside Ray's processes: in each worker, and in the controller."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.train.torch import TorchConfig, get_device
+from ray.train.torch.config import _TorchBackend
+from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.util.queue import Queue
+
+from cluster.errors import MISTAKES, RunError
+from cluster.rank import Rank
+from data_shards import storage
+from data_shards.errors import MissingFile, Unreachable
+
+
+def work(payload: dict[str, Any]) -> None:
+    context, mailbox = ray.train.get_context(), payload["mailbox"]
+    rank = Rank(
+        index=context.get_world_rank(),
+        count=context.get_world_size(),
+        device=get_device(),
+        cores=_own_cores(),
+        deliver=mailbox.put,
+        preempted=lambda: ray.train.get_preemption_info() is not None,
+    )
+    torch.backends.cudnn.benchmark = True
+    try:
+        _check_shared(payload["shared"])
+        ray.get(payload["function"])(rank)
+    except Unreachable:
+        raise  # worth a retry, like a crash
+    except (*MISTAKES, torch.OutOfMemoryError, MemoryError) as error:
+        cure = "a worker ran out of memory; raise optimizer.accumulate, or lower batch_size"
+        mailbox.put({"kind": "mistake", "text": str(error) if isinstance(error, MISTAKES) else cure})
+        time.sleep(60)  # the caller now ends the run; raising first would have Ray Train retry it
+        raise
+
+
+def _own_cores() -> int:
+    """A CPU worker's reservation, or a GPU worker's share of its node."""
+    if get_device().type != "cuda":
+        return torch.get_num_threads()
+    here = ray.get_runtime_context().get_node_id()
+    node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    return max(1, int(node.get("CPU", 1) / node["GPU"]))
+
+
+def _check_shared(locations: Sequence[str]) -> None:
+    for location in locations:
+        try:
+            storage.stamp(location)
+        except MissingFile:
+            raise RunError(
+                f"the node {ray.util.get_node_ip_address()} cannot see {location.rpartition('/')[0]}; on several nodes, "
+                "put --data, --out and PACFNO_STORAGE on S3 or on a disk that they share"
+            ) from None
+
+
+class Relay(ControllerCallback):
+    """Tells the caller of restarts, and hands it the controller, which is how a run is ended early."""
+
+    def __init__(self, mailbox: Queue) -> None:
+        self.mailbox = mailbox
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self._post({"kind": "controller", "handle": ray.get_runtime_context().current_actor})
+
+    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        if type(current_state).__name__ == "RestartingState":
+            lines = [
+                line.strip() for line in str(current_state.training_failed_error).splitlines() if line.strip()
+            ]
+            self._post({"kind": "restart", "text": lines[-1][:200]})
+
+    def _post(self, event: dict[str, Any]) -> None:
+        self.mailbox.actor.put.remote(event)  # without waiting: this runs in the controller's event loop
+
+
+@dataclass
+class FileRendezvous(TorchConfig):
+    """For workers on one machine. torch's TCP rendezvous would listen on every address."""
+
+    folder: str = ""
+
+    @property
+    def backend_cls(self) -> type[_TorchBackend]:
+        return _FileBackend
+
+
+class _FileBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        url, count = f"file://{backend_config.folder}/{uuid.uuid4().hex}", len(worker_group)
+        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
+        ray.get([worker_group.execute_single_async(i, _join, backend, url, i, count) for i in range(count)])
+
+
+def _join(backend: str, url: str, rank: int, count: int) -> None:
+    dist.init_process_group(backend, url, rank=rank, world_size=count)

@@ -1,0 +1,32 @@
+"""Train a model. The same command resumes a run that was stopped."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    # Run as a file, Python puts this folder on the path where the project's root belongs.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from cluster import display, recipes
+from cluster.config import Config
+from cluster.errors import plain_errors
+from cluster.keys import Parser
+
+
+def main(argv: list[str]) -> None:
+    with plain_errors("Interrupted. Run the same command again to resume from the last checkpoint."):
+        parser = Parser("train", __doc__, Config)
+        parser.add_argument("--recipe", metavar="NAME", help=recipes.HELP)
+        options, overrides = parser.parse(argv)
+        config = recipes.configure(options.recipe, overrides)
+        # Imported in turn, so that a mistake is reported before what it does not need has loaded.
+        from data_shards.prepare import open_data
+
+        shards = open_data(config.data, display.note)
+        from cluster.training import train
+
+        train(config, shards)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

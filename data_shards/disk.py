@@ -1,0 +1,61 @@
+"""Local files, with the functions that `s3` has. `storage` is the way in."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from data_shards.errors import DataError, MissingFile
+
+UNFINISHED = ".unfinished"  # ends the name of a file while it is being written
+
+
+@contextmanager
+def _request(path: str, verb: str) -> Iterator[Path]:
+    try:
+        yield Path(path)
+    except OSError as error:
+        if verb == "read" and isinstance(error, (FileNotFoundError, NotADirectoryError)):
+            raise MissingFile(f"{path} does not exist") from None
+        raise DataError(f"cannot {verb} {path}: {error.strerror}") from None
+
+
+def pieces(path: str, start: int, length: int | None) -> Iterator[bytes]:
+    with _request(path, "read") as file, file.open("rb") as opened:
+        opened.seek(start)
+        yield opened.read(length)
+
+
+@contextmanager
+def writing(path: str) -> Iterator[IO[bytes]]:
+    with _request(path, "write") as file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = file.with_name(f".{uuid.uuid4().hex}{UNFINISHED}")
+        try:
+            with unfinished.open("w+b") as opened:
+                yield opened
+                opened.flush()
+                os.fsync(opened.fileno())
+            unfinished.replace(file)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+def sizes(folder: str) -> dict[str, int]:
+    with _request(folder, "list") as path:
+        if not path.is_dir():
+            return {}
+        return {entry.name: entry.stat().st_size for entry in os.scandir(path) if entry.is_file()}
+
+
+def stamp(path: str) -> str:
+    with _request(path, "read") as file:
+        status = file.stat()
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+def remove(path: str) -> None:
+    with _request(path, "remove") as file:
+        file.unlink(missing_ok=True)

@@ -1,0 +1,49 @@
+"""Which samples make up each step: a pure function of the seed, the epoch and the global batch size.
+
+With S steps in an epoch, the split is cut into short blocks of consecutive samples. The blocks are
+permuted and joined, and the result is rotated. Lane i is positions [iS, (i + 1)S) of that, and step k
+takes the k-th sample of every lane. Readers divide the lanes, so each reads only its own bytes, in
+runs as long as a block, and there is no shuffle buffer to save.
+"""
+
+import numpy as np
+
+LONGEST_BLOCK = 32
+# In shards sorted by class a block is all one label, which a lane would repeat for as many steps.
+LONGEST_SORTED_BLOCK = 4
+
+
+class EpochOrder:
+    def __init__(self, count: int, batch_size: int, seed: int, epoch: int, shuffled: bool = True) -> None:
+        self.count, self.steps = count, count // batch_size
+        random = np.random.default_rng([seed, epoch])
+        typical = min(max(self.steps // 32, 1), LONGEST_BLOCK if shuffled else LONGEST_SORTED_BLOCK)
+        # Lengths vary, so that the lanes' reads do not all fall due at one step.
+        shortest, longest = typical - typical // 2, typical + typical // 2
+        ends = np.cumsum(random.integers(shortest, longest + 1, count // shortest + 1))
+        edges = np.concatenate([[0], ends[ends < count], [count]])
+        permutation = random.permutation(len(edges) - 1)
+        lengths = np.diff(edges)[permutation]
+        self._joined_ends = np.cumsum(lengths)
+        self._shifts = edges[permutation] - (self._joined_ends - lengths)
+        self._rotation = int(random.integers(count))
+
+    def positions(self, steps: range, lanes: range) -> np.ndarray:
+        """(len(steps), len(lanes)): each sample's position in the split."""
+        joined = (np.array(steps)[:, None] + np.array(lanes) * self.steps + self._rotation) % self.count
+        return joined + self._shifts[np.searchsorted(self._joined_ends, joined, side="right")]
+
+
+def share(whole: range, part: int, parts: int) -> range:
+    """One of `parts` consecutive pieces, whose lengths differ by at most one."""
+    return whole[len(whole) * part // parts : len(whole) * (part + 1) // parts]
+
+
+def hold_out(labels: np.ndarray, fraction: float, most_per_class: int = 50) -> np.ndarray:
+    """A mask of the last `fraction` of each class. A class of two or more is on both sides."""
+    by_class = np.argsort(labels, kind="stable")
+    counts = np.bincount(labels)
+    held = np.minimum(np.clip(np.round(counts * fraction), 1, most_per_class), counts - 1)
+    mask = np.empty(len(labels), dtype=bool)
+    mask[by_class] = np.arange(len(labels)) >= np.repeat(np.cumsum(counts) - held, counts)
+    return mask

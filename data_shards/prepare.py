@@ -1,0 +1,129 @@
+"""From what a user names to a shard set: an existing one, or one made from a source."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from data_shards import storage
+from data_shards.errors import DataError
+from data_shards.manifest import FORMAT, FORMAT_VERSION, MANIFEST, ShardSet
+from data_shards.sources import demo, foreign, layouts
+from data_shards.sources.source import fingerprint
+
+ORIGIN = "origin.txt"  # a digest of the source and the options, by which an attempt is known again
+
+
+def open_data(data: str, announce: Callable[[str], None] = lambda message: None) -> ShardSet:
+    """`data` is a shard set, "demo", or a source, which is sharded into the cache unless it is there."""
+    location = _locate(data)
+    if location != demo.NAME and _is_shard_set(location):
+        return ShardSet(location)
+    origin = _origin(location)
+    name = "".join(c for c in location.rpartition("/")[2] if c.isascii() and (c.isalnum() or c == "-"))[:40]
+    out = storage.home("shards", f"{name}-{origin[:12]}")
+    if MANIFEST not in storage.sizes(out):
+        announce(f"Preparing {data} in {out}, once.")
+    return _make(location, out, origin)
+
+
+def shard(
+    source: str,
+    out: str,
+    short_side: int | None = None,
+    seed: int = 0,
+    skip_bad: bool = False,
+    layout: str | None = None,
+) -> ShardSet:
+    """Write `source` as a shard set in `out`. Others' WebDataset shards are indexed, not copied."""
+    location, out = _locate(source), storage.absolute(out)
+    if location != demo.NAME and _is_shard_set(location):
+        raise DataError(f"{location} is a shard set already; pass it to --data, or copy the folder")
+    if out == location or out.startswith(location + "/"):
+        raise DataError(f"{out} lies inside the source, which is never changed; choose a folder outside it")
+    return _make(
+        location, out, _origin(location, short_side, seed, layout), short_side, seed, skip_bad, layout
+    )
+
+
+def _locate(data: str) -> str:
+    return data if data == demo.NAME else storage.absolute(data)
+
+
+def _is_shard_set(location: str) -> bool:
+    names = storage.sizes(location)
+    if ORIGIN in names and MANIFEST not in names and any(name.endswith(".tar") for name in names):
+        raise DataError(
+            f"the shard set in {location} is unfinished; run the same `pacfno shard` command again"
+        )
+    # A source may hold a manifest.json of its own.
+    ours = MANIFEST in names and FORMAT.encode() in storage.read(storage.join(location, MANIFEST))
+    return ours or (MANIFEST in names and any(name.endswith(".index.npy") for name in names))
+
+
+def _origin(location: str, short_side: int | None = None, seed: int = 0, layout: str | None = None) -> str:
+    if location == demo.NAME:
+        content = demo.VERSION
+    elif shards := _foreign_shards(location, layout):
+        content = foreign.fingerprint(shards)
+    else:
+        content = fingerprint(Path(location))
+    return hashlib.sha256(repr((FORMAT_VERSION, content, short_side, seed, layout)).encode()).hexdigest()
+
+
+def _foreign_shards(location: str, layout: str | None) -> list[str]:
+    """The WebDataset shards at `location`, or none if it is a source to be sharded."""
+    if not storage.is_remote(location) and Path(location).is_dir():
+        if layouts.recognise(Path(location), layout) != foreign.LAYOUT:
+            return []
+    return foreign.find_shards(location)
+
+
+def _make(
+    location: str,
+    out: str,
+    origin: str,
+    short_side: int | None = None,
+    seed: int = 0,
+    skip_bad: bool = False,
+    layout: str | None = None,
+) -> ShardSet:
+    # Two runs that start together on the same new data take turns. The system frees the lock of a dead process.
+    lock = Path(
+        tempfile.gettempdir(),
+        f"pacfno-{os.getuid()}-{hashlib.sha256(os.fsencode(out)).hexdigest()[:16]}.lock",
+    )
+    with FileLock(lock):
+        present = {name for name in storage.sizes(out) if not name.startswith(".")}
+        same = ORIGIN in present and storage.read(storage.join(out, ORIGIN)).decode() == origin
+        if MANIFEST in present and same:
+            return ShardSet(out)
+        if MANIFEST in present or (present and ORIGIN not in present):
+            raise DataError(
+                f"{out} holds another shard set or other files, which are never overwritten; choose a new folder"
+            )
+        from data_shards import (
+            writer,
+        )  # webdataset imports torch, which finding a finished set can do without
+
+        shards = [] if location == demo.NAME else _foreign_shards(location, layout)
+        if shards and short_side:
+            raise DataError(
+                "WebDataset shards are indexed where they lie, so --short_side cannot shrink them"
+            )
+        source = (
+            None
+            if shards
+            else demo.read()
+            if location == demo.NAME
+            else layouts.read(Path(location), layout, seed)
+        )
+        if not same:
+            writer.discard_attempt(out)
+            storage.write(storage.join(out, ORIGIN), origin)
+        if source is None:
+            return foreign.index_shards(shards, out, seed, skip_bad)
+        return writer.write_shards(source, out, short_side, seed, skip_bad)

@@ -1,0 +1,112 @@
+"""One decode of an image gives its view at every resolution: uint8 (3, r, r)."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_shards.images import Picture
+
+CROP_FRACTION = 0.875
+
+Policy = Literal["imagenet", "rand", "trivial"]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    smallest_crop: float = 0.08  # as a share of the image's area
+    flip: bool = True
+    policy: Policy | None = None
+    erasing: float = 0.0  # the probability
+
+
+def resize(image: Tensor, height: int, width: int) -> Tensor:
+    """Bilinear with antialiasing. uint8 with interleaved channels takes torch's fastest path."""
+    if image.shape[1:] == (height, width):
+        return image
+    return F.interpolate(image[None], (height, width), mode="bilinear", antialias=True)[0]
+
+
+def as_tensor(pixels: np.ndarray) -> Tensor:
+    """(h, w, 3) -> (3, h, w), without a copy."""
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def centre_view(image: Tensor, resolution: int) -> Tensor:
+    """The evaluation protocol: the short side goes to int(r / 0.875), and the centre r×r is kept."""
+    height, width = image.shape[1:]
+    short, shortest = int(resolution / CROP_FRACTION), min(height, width)
+    return centre_crop(resize(image, short * height // shortest, short * width // shortest), resolution)
+
+
+def centre_crop(image: Tensor, side: int) -> Tensor:
+    top, left = (round((length - side) / 2) for length in image.shape[1:])
+    return image[:, top : top + side, left : left + side]
+
+
+def evaluation_views(picture: Picture, resolutions: Sequence[int], cropped: bool = False) -> list[Tensor]:
+    """`cropped` says that the picture is an evaluation crop already, and is only to be resized."""
+    image = as_tensor(picture.pixels())
+    return [resize(image, r, r) if cropped else centre_view(image, r) for r in resolutions]
+
+
+def training_views(
+    picture: Picture, resolutions: Sequence[int], largest: int, augmentation: Augmentation, seed: int
+) -> list[Tensor]:
+    """One random crop at each resolution. Crop and augmentation follow from `seed` alone."""
+    draw = random.Random(seed)
+    top, left, height, width = _random_crop(picture.height, picture.width, augmentation.smallest_crop, draw)
+    flipped = draw.random() < 0.5 and augmentation.flip
+    transform = _transform(augmentation)
+    side = largest if transform else max(resolutions)
+    # A small view keeps twice its pixels to be reduced from, so that it is filtered as in evaluation.
+    pixels = picture.pixels(spare=min(height, width) / max(side, min(2 * side, 192)))
+    scale = len(pixels) / picture.height
+    rows, columns = (
+        slice(int(at * scale), math.ceil((at + n) * scale)) for at, n in ((top, height), (left, width))
+    )
+    crop = as_tensor(pixels[rows, columns])
+    if transform:
+        with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
+            torch.default_generator.manual_seed(draw.getrandbits(63))
+            crop = transform(resize(crop, side, side))
+    views = [resize(crop, r, r) for r in resolutions]
+    return [_mirrored(view) for view in views] if flipped else views
+
+
+def _mirrored(view: Tensor) -> Tensor:
+    # Moving each pixel as one 3-byte item is several times faster than flipping bytes.
+    pixels = np.ascontiguousarray(view.permute(1, 2, 0).numpy()).view("V3")
+    return as_tensor(np.ascontiguousarray(pixels[:, ::-1]).view(np.uint8))
+
+
+def _random_crop(height: int, width: int, smallest: float, draw: random.Random) -> tuple[int, int, int, int]:
+    """Inception's crop, as torchvision draws it: (top, left, height, width)."""
+    for _ in range(10):
+        area = height * width * draw.uniform(smallest, 1)
+        ratio = (4 / 3) ** draw.uniform(-1, 1)
+        h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < h <= height and 0 < w <= width:
+            return draw.randint(0, height - h), draw.randint(0, width - w), h, w
+    h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+    return (height - h) // 2, (width - w) // 2, h, w
+
+
+@cache
+def _transform(augmentation: Augmentation) -> Callable[[Tensor], Tensor] | None:
+    if not augmentation.policy and not augmentation.erasing:
+        return None
+    from torchvision.transforms import v2  # seconds to import, and most recipes do without
+
+    policies = {"imagenet": v2.AutoAugment, "rand": v2.RandAugment, "trivial": v2.TrivialAugmentWide}
+    steps = [v2.RandomErasing(augmentation.erasing, value=[124, 116, 104])]  # ImageNet's mean colour
+    if augmentation.policy:
+        steps.insert(0, policies[augmentation.policy](interpolation=v2.InterpolationMode.BILINEAR))
+    return v2.Compose(steps)

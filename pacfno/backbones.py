@@ -1,0 +1,74 @@
+"""Backbones by name, from timm and torchvision."""
+
+from typing import Any, NamedTuple
+
+import timm
+import torchvision
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo, infer_imagenet_subset
+from torch import nn
+
+from pacfno.errors import ModelError, suggestion
+
+TORCHVISION = "torchvision/"
+
+
+class Backbone(NamedTuple):
+    network: nn.Module
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    head: str  # the name of the layer that gives the logits
+
+
+def create_backbone(
+    name: str, classes: int | None = None, size: int | None = None, pretrained: bool = False
+) -> Backbone:
+    """The network called `name`. Without `classes` and `size`, it has those that it was published with."""
+    create = _from_torchvision if name.startswith(TORCHVISION) else _from_timm
+    return create(name, classes, size, pretrained)
+
+
+def imagenet_synsets(outputs: int) -> tuple[str, ...] | None:
+    """The synsets of a published head, in its order, where its size is that of an ImageNet."""
+    subset = infer_imagenet_subset({"num_classes": outputs})
+    return tuple(ImageNetInfo(subset).label_names()) if subset else None
+
+
+def _from_timm(name: str, classes: int | None, size: int | None, pretrained: bool) -> Backbone:
+    try:
+        published = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except RuntimeError:  # a known architecture with an unknown tag
+        published = None
+    if published is None:
+        known = timm.list_pretrained() + timm.list_models()
+        raise ModelError(
+            f"unknown backbone {name!r}{suggestion(name, known)}; use a timm name or torchvision/NAME"
+        )
+    options: dict[str, Any] = {"img_size": size} if size and published.fixed_input_size else {}
+    network = timm.create_model(name, pretrained=pretrained, num_classes=classes, **options)
+    if not isinstance(published.classifier, str):
+        raise ModelError(f"{name} has more than one classifier; choose a backbone with one")
+    size = size or published.input_size[-1]
+    return Backbone(network, size, tuple(published.mean), tuple(published.std), published.classifier)
+
+
+def _from_torchvision(name: str, classes: int | None, size: int | None, pretrained: bool) -> Backbone:
+    short, known = name.removeprefix(TORCHVISION), torchvision.models.list_models(torchvision.models)
+    if short not in known:
+        raise ModelError(f"unknown backbone {name!r}{suggestion(name, [TORCHVISION + k for k in known])}")
+    # The first weights are the ones that both papers used.
+    weights = next(iter(torchvision.models.get_model_weights(short)))
+    size = size or weights.transforms().crop_size[0]
+    options: dict[str, Any] = {"num_classes": classes} if classes else {}
+    if short in ("inception_v3", "googlenet"):
+        options |= {"aux_logits": False, "init_weights": False, "transform_input": True}
+    if short.startswith("vit_"):
+        options["image_size"] = size
+    if pretrained:
+        network = torchvision.models.get_model(short, weights=weights)
+    else:
+        network = torchvision.models.get_model(short, **options)
+    layers = [
+        (key, layer) for key, layer in network.named_modules() if isinstance(layer, (nn.Linear, nn.Conv2d))
+    ]
+    return Backbone(network, size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, layers[-1][0])

@@ -1,0 +1,25 @@
+"""The `pacfno` command: a table from name to module. A module is imported only when its command runs."""
+
+import argparse
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+COMMANDS = {
+    "train": ("cluster.train", "train a model; with no options, a small demo"),
+    "shard": ("cluster.commands.shard", "write a data set as WebDataset shards"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="pacfno",
+        description="Train image classifiers that stay accurate on small, noisy and weather-beaten pictures.",
+        epilog="`pacfno COMMAND --help` lists a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"pacfno {version('pacfno')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    module, _ = COMMANDS[parser.parse_args(sys.argv[1:2] or ["--help"]).command]
+    import_module(module).main(sys.argv[2:])

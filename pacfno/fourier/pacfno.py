@@ -1,0 +1,110 @@
+"""PAC-FNO: parallel all-component Fourier neural operators (Jeon et al., ICLR 2024)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pacfno.errors import ModelError
+from pacfno.fourier.resample import at_frequencies, reduce_to, spectrum, synthesise
+
+# Normalised pixels lie within ±3, so with this added a ReLU passes them all.
+LIFT = 6.0
+
+
+class Blocks(nn.Module):
+    """One block of every branch, computed together: ReLU(BatchNorm(irfft2(pad(R·rfft2(h))) + bicubic(W h))).
+
+    `spectral` is R, (branch, out, in, T, T // 2 + 1, real or imaginary); `pointwise` is W, (branch, out, in).
+    """
+
+    def __init__(self, size: int, branches: int) -> None:
+        super().__init__()
+        self.size = size
+        self.spectral = nn.Parameter(torch.zeros(branches, 3, 3, size, size // 2 + 1, 2))
+        self.pointwise = nn.Parameter(torch.eye(3).repeat(branches, 1, 1))
+        self.norm = nn.BatchNorm2d(3 * branches)
+
+    def forward(self, h: Tensor) -> Tensor:
+        """(B, 3, h, w), shared by the branches, or (B, 3m, h, w) -> (B, 3m, T, T)."""
+        height, width = h.shape[-2:]
+        size = self.size
+        h = h.unflatten(1, (-1, 3))
+        spectral, pointwise = self.spectral.to(h.dtype), self.pointwise.to(h.dtype)
+        bins = spectrum(h, size)
+        if height == width == size:
+            # Nothing is enlarged, so W is one more filter, the same at every frequency.
+            spectral = spectral + F.pad(pointwise[..., None, None, None], (0, 1))
+            filtered = torch.view_as_complex(_filter(spectral, bins))
+            h = torch.fft.irfft2(filtered, s=(size, size), norm="forward")
+        else:
+            mixed = (pointwise @ h.flatten(-2)).unflatten(-1, (height, width))
+            h = synthesise(_filter(at_frequencies(spectral, height, width), bins), mixed, size)
+        return F.relu(self.norm(h.flatten(1, 2).to(self.spectral.dtype)), inplace=True)
+
+
+def _filter(weights: Tensor, bins: Tensor) -> Tensor:
+    """Complex 3×3 matrices (m, 3, 3, ...) times complex vectors (B, 1 or m, 3, ...), all as real pairs."""
+    columns = [torch.view_as_complex(column) for column in weights.unbind(2)]
+    channels = [torch.view_as_complex(channel) for channel in bins.unsqueeze(2).unbind(3)]
+    total = columns[0] * channels[0] + columns[1] * channels[1] + columns[2] * channels[2]
+    return torch.view_as_real(total)
+
+
+class PACFNO(nn.Module):
+    """Maps normalised images of any size, (B, 3, h, w), to (B, 3, size, size).
+
+    There are `branches` (the paper's m) parallel chains of `stages` (n) blocks, which a 1×1 convolution
+    and a BatchNorm join. Untrained and in eval mode, it equals bicubic enlargement.
+
+    >>> PACFNO(size=224)(torch.randn(2, 3, 32, 48)).shape
+    torch.Size([2, 3, 224, 224])
+    """
+
+    def __init__(self, size: int = 224, stages: int = 1, branches: int = 2) -> None:
+        super().__init__()
+        if min(size, stages, branches) < 1:
+            raise ModelError(f"size, stages and branches must be positive, not {size}, {stages}, {branches}")
+        self.size = size
+        blocks = [Blocks(size, branches) for _ in range(stages)]
+        self.blocks = nn.Sequential(*blocks)
+        self.mix = nn.Parameter(torch.zeros(3, 3 * branches))
+        self.norm = nn.BatchNorm2d(3)
+        _start_as_identity([block.norm for block in blocks], self.mix, self.norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 4 or x.shape[1] != 3:
+            raise ModelError(f"PACFNO takes images of shape (B, 3, h, w), not {tuple(x.shape)}")
+        # Half-precision FFTs exist only on CUDA, and only for powers of two.
+        exact = torch.promote_types(self.mix.dtype, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            h = reduce_to(x.to(exact), self.size).contiguous()
+            for block in self.blocks:
+                h = block(h.to(exact))
+            mixed = torch.bmm(self.mix.expand(h.shape[0], -1, -1), h.flatten(2))
+            return self.norm(mixed.unflatten(2, (self.size, self.size)))
+
+
+@torch.no_grad()
+def _start_as_identity(norms: list[nn.BatchNorm2d], mix: Tensor, last: nn.BatchNorm2d) -> None:
+    """Set the norms and the mix so that, with R = 0 and W = I, the image passes every ReLU unchanged.
+
+    Inner blocks add LIFT, and the next norm takes it off. In the last block, a pair of branches gives
+    ReLU(x − t) − ReLU(t − x) = x − t. Each pair has its own t, so that branches get different gradients.
+    """
+    branches = mix.shape[1] // 3
+    pairs, lone = divmod(branches, 2)
+    thresholds = [0.5 * (pair - (pairs - 1) / 2) for pair in range(pairs)]
+    sign = torch.tensor([1.0, -1.0] * pairs + [1.0] * lone).repeat_interleave(3)
+    threshold = torch.tensor([t for t in thresholds for _ in range(2)] + [-LIFT] * lone).repeat_interleave(3)
+    for norm in (*norms, last):
+        assert norm.running_var is not None
+        norm.running_var.fill_(1 - norm.eps)
+    for norm, following in zip(norms[:-1], norms[1:], strict=True):
+        assert following.running_mean is not None
+        norm.bias.fill_(LIFT)
+        following.running_mean.fill_(LIFT)
+    norms[-1].weight.copy_(sign)
+    norms[-1].bias.copy_(-sign * threshold)
+    mix.copy_(torch.eye(3).repeat(1, branches) * sign / (pairs + lone))
+    assert last.running_mean is not None
+    last.running_mean.fill_((lone * LIFT - sum(thresholds)) / (pairs + lone))

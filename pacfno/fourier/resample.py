@@ -1,0 +1,92 @@
+"""Changing an image's size. Every path here puts pixel i of n at (i + 0.5) / n."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pacfno.constants import constant
+
+
+def reduce_to(x: Tensor, size: int) -> Tensor:
+    """Shrink, with antialiasing, whichever sides of (B, C, h, w) exceed `size`."""
+    height, width = x.shape[-2:]
+    if height <= size and width <= size:
+        return x
+    return F.interpolate(x, (min(height, size), min(width, size)), mode="bilinear", antialias=True)
+
+
+def at_frequencies(weights: Tensor, height: int, width: int) -> Tensor:
+    """The entries of (..., T, T // 2 + 1, 2) weights that belong to the bins of `spectrum` of an h×w image."""
+    size = weights.shape[-3]
+    if width < size:
+        weights = weights[..., : width // 2 + 1, :]
+    if height < size:
+        top = height // 2
+        weights = torch.cat([weights[..., : top + 1, :, :], weights[..., size - top :, :, :]], dim=-3)
+    return weights
+
+
+def spectrum(x: Tensor, size: int) -> Tensor:
+    """The 2D spectrum of (..., h, w) as real pairs, scaled so that amplitude does not depend on h and w.
+
+    On an even side shorter than `size`, the Nyquist bin stands for two frequencies that are distinct
+    at `size`. Each gets half of it, which makes this the spectrum of an image of the next odd size.
+    """
+    height, width = x.shape[-2:]
+    bins = torch.view_as_real(torch.fft.rfft2(x, norm="forward"))
+    if height < size and height % 2 == 0:
+        top = height // 2
+        half = bins[..., top : top + 1, :, :] / 2
+        bins = torch.cat([bins[..., :top, :, :], half, half, bins[..., top + 1 :, :, :]], dim=-3)
+    if width < size and width % 2 == 0:  # the other half is the conjugate, which a real FFT leaves out
+        bins = torch.cat([bins[..., :-1, :], bins[..., -1:, :] / 2], dim=-2)
+    return bins
+
+
+def synthesise(bins: Tensor, x: Tensor, size: int) -> Tensor:
+    """irfft2(pad(bins)) + bicubic(x), at size×size. `bins` is laid out as `spectrum(x, size)`.
+
+    The inverse FFT is taken at the small size. Two real matrices then enlarge both terms, so the
+    full-size result is written once.
+    """
+    height, width = x.shape[-2:]
+    rows, columns = _odd_below(height, size), _odd_below(width, size)
+    small = torch.fft.irfft2(torch.view_as_complex(bins), s=(rows, columns), norm="forward")
+    across = constant(x, _enlargement, width, size).T
+    wide = torch.cat([small @ across[:columns], x @ across[columns:]], dim=-2)
+    return constant(x, _enlargement, height, size) @ wide
+
+
+def _odd_below(length: int, size: int) -> int:
+    return length | 1 if length < size else length
+
+
+def _enlargement(length: int, size: int) -> np.ndarray:
+    return np.concatenate([_trigonometric(length, size), _bicubic(length, size)], axis=1)
+
+
+def _centres(length: int, size: int) -> np.ndarray:
+    """Where the centres of `size` pixels lie, counted in the pixels of a side of `length`."""
+    return (np.arange(size) + 0.5) * length / size - 0.5
+
+
+def _trigonometric(length: int, size: int) -> np.ndarray:
+    """Evaluates the band-limited signal through an odd number of samples at the output's pixel centres."""
+    if length == size:
+        return np.eye(size)
+    samples = length | 1
+    turns = _centres(length, size)[:, None] / length - np.arange(samples) / samples
+    turns -= np.round(turns)
+    return np.sinc(samples * turns) / np.sinc(turns)  # the Dirichlet kernel
+
+
+def _bicubic(length: int, size: int, a: float = -0.75) -> np.ndarray:
+    """torch's bicubic interpolation (Keys' kernel, edges repeated) as a (size, length) matrix."""
+    centres = _centres(length, size)[:, None]
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    d = np.abs(centres - taps)
+    weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+    matrix = np.zeros((size, length))
+    np.add.at(matrix, (np.arange(size)[:, None], taps.clip(0, length - 1)), weights)
+    return matrix

@@ -1,0 +1,1 @@
+"""Sweeps: Ray Tune and Optuna over runs of the one training loop."""
