@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import cache
 
 import pywt
 import torch
@@ -11,16 +12,17 @@ from torch import Tensor, nn
 from pacfno import PACFNO
 
 
-def _placement(length: int, size: int, like: Tensor) -> Tensor:
+@cache
+def _placement(length: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(size, length): puts each DFT bin of a side of `length` at its own frequency on a side of `size`."""
     matrix = torch.zeros(size, length, dtype=torch.complex128)
     if length == size:
-        return torch.eye(size).to(like)
+        return torch.eye(size).to(device, dtype)
     for k in range(-(length // 2), length // 2 + 1):
         share = 0.5 if 2 * abs(k) == length else 1.0
         angle = math.pi * k * (1 / size - 1 / length)  # pixel centres lie half a pixel in
         matrix[k % size, k % length] = share * complex(math.cos(angle), math.sin(angle))
-    return matrix.to(like)
+    return matrix.to(device, dtype)
 
 
 def _norm(h: Tensor, norm: nn.BatchNorm2d, channels: slice) -> Tensor:
@@ -45,11 +47,9 @@ class PlainPACFNO(nn.Module):
                     padded = torch.fft.rfft2(h, norm="forward")
                 else:
                     bins = torch.fft.fft2(h, norm="forward")
-                    across = _placement(width, size, bins)[: size // 2 + 1]
-                    padded = _placement(height, size, bins) @ bins @ across.T
-                filtered = torch.einsum(
-                    "oiyx,biyx->boyx", torch.view_as_complex(block.spectral[branch]), padded
-                )
+                    across = _placement(width, size, bins.dtype, bins.device)[: size // 2 + 1]
+                    padded = _placement(height, size, bins.dtype, bins.device) @ bins @ across.T
+                filtered = torch.einsum("oiyx,biyx->boyx", torch.view_as_complex(block.spectral[branch]), padded)
                 mixed = F.conv2d(h, block.pointwise[branch, :, :, None, None])
                 h = torch.fft.irfft2(filtered, s=(size, size), norm="forward")
                 h = h + F.interpolate(mixed, (size, size), mode="bicubic")

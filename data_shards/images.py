@@ -13,7 +13,29 @@ from data_shards.errors import DataError
 MOST_PIXELS = 128_000_000
 # Formats that cannot be decoded here (HEIC, camera raw) are listed too, so that they are named, not passed over.
 SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .mpo .png .gif .bmp .webp .avif .tif .tiff .ppm .pgm .pbm .pnm .jp2 .heic .heif .jxl .dng".split()
+    [
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".mpo",
+        ".png",
+        ".gif",
+        ".bmp",
+        ".webp",
+        ".avif",
+        ".tif",
+        ".tiff",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".pnm",
+        ".jp2",
+        ".heic",
+        ".heif",
+        ".jxl",
+        ".dng",
+    ]
 )
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "TIFF", "PPM", "JPEG2000")
 
@@ -58,9 +80,7 @@ def storable(data: bytes, short_side: int | None = None) -> bytes:
         return data
     image, file = Image.fromarray(pixels), io.BytesIO()
     if scale < 1:
-        image = image.resize(
-            (round(picture.width * scale), round(picture.height * scale)), Image.Resampling.LANCZOS
-        )
+        image = image.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.LANCZOS)
         image.save(file, "JPEG", quality=90)
     elif simplejpeg.is_jpeg(data):
         image.save(file, "JPEG", quality=95, subsampling=0)

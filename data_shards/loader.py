@@ -121,17 +121,13 @@ class ShardLoader:
     def _selected(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.selection is None else self.selection[positions]
 
-    def _random_views(
-        self, wanted: Sequence[int], epoch: int, picture: Picture, position: int
-    ) -> dict[int, Tensor]:
+    def _random_views(self, wanted: Sequence[int], epoch: int, picture: Picture, position: int) -> dict[int, Tensor]:
         seed = self.seed << 96 | epoch << 48 | position
         views = training_views(picture, wanted, max(self.resolutions), self.augmentation, seed)
         return dict(zip(wanted, views, strict=True))
 
     def _centre_views(self, picture: Picture, position: int) -> dict[int, Tensor]:
-        return dict(
-            zip(self.resolutions, evaluation_views(picture, self.resolutions, self.cropped), strict=True)
-        )
+        return dict(zip(self.resolutions, evaluation_views(picture, self.resolutions, self.cropped), strict=True))
 
     def _batch(self, samples: list[Sample], viewer: Viewer) -> Batch:
         views: dict[Any, np.ndarray] = {}
@@ -157,9 +153,7 @@ class ShardLoader:
         pieces: Iterator[Batch | DataError] = produce(0, 1)
         if processes:
             # A DataLoader takes from its processes in turn. Its own generator leaves the global one untouched.
-            loader = DataLoader(
-                _Pieces(produce), batch_size=None, num_workers=processes, generator=torch.Generator()
-            )
+            loader = DataLoader(_Pieces(produce), batch_size=None, num_workers=processes, generator=torch.Generator())
             pieces = iter(loader)
         while group := [_or_raise(piece) for piece in islice(pieces, pieces_per_batch)]:
             yield _join(group, self.pin_memory)

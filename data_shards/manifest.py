@@ -132,9 +132,7 @@ def index_rows(shard: IO[bytes], spans: Sequence[Span]) -> np.ndarray:
     return rows
 
 
-def write_split(
-    folder: str, name: str, parts: Sequence[tuple[Shard, np.ndarray]], shuffled: bool = True
-) -> Split:
+def write_split(folder: str, name: str, parts: Sequence[tuple[Shard, np.ndarray]], shuffled: bool = True) -> Split:
     """Write a split's index from each shard's rows."""
     rows, file = np.concatenate([rows for _, rows in parts]), io.BytesIO()
     np.save(file, rows)
@@ -164,6 +162,4 @@ def _read_manifest(location: str) -> Manifest:
             f"there is no shard set at {location.removesuffix(MANIFEST)}; make one with `pacfno shard`"
         ) from None
     except (ValueError, KeyError, TypeError, ValidationError):
-        raise DataError(
-            f"{location} is damaged, or is not a pacfno manifest; copy or shard the set again"
-        ) from None
+        raise DataError(f"{location} is damaged, or is not a pacfno manifest; copy or shard the set again") from None

@@ -44,9 +44,7 @@ def shard(
         raise DataError(f"{location} is a shard set already; pass it to --data, or copy the folder")
     if out == location or out.startswith(location + "/"):
         raise DataError(f"{out} lies inside the source, which is never changed; choose a folder outside it")
-    return _make(
-        location, out, _origin(location, short_side, seed, layout), short_side, seed, skip_bad, layout
-    )
+    return _make(location, out, _origin(location, short_side, seed, layout), short_side, seed, skip_bad, layout)
 
 
 def _locate(data: str) -> str:
@@ -56,9 +54,7 @@ def _locate(data: str) -> str:
 def _is_shard_set(location: str) -> bool:
     names = storage.sizes(location)
     if ORIGIN in names and MANIFEST not in names and any(name.endswith(".tar") for name in names):
-        raise DataError(
-            f"the shard set in {location} is unfinished; run the same `pacfno shard` command again"
-        )
+        raise DataError(f"the shard set in {location} is unfinished; run the same `pacfno shard` command again")
     # A source may hold a manifest.json of its own.
     ours = MANIFEST in names and FORMAT.encode() in storage.read(storage.join(location, MANIFEST))
     return ours or (MANIFEST in names and any(name.endswith(".index.npy") for name in names))
@@ -76,9 +72,9 @@ def _origin(location: str, short_side: int | None = None, seed: int = 0, layout:
 
 def _foreign_shards(location: str, layout: str | None) -> list[str]:
     """The WebDataset shards at `location`, or none if it is a source to be sharded."""
-    if not storage.is_remote(location) and Path(location).is_dir():
-        if layouts.recognise(Path(location), layout) != foreign.LAYOUT:
-            return []
+    is_folder = not storage.is_remote(location) and Path(location).is_dir()
+    if is_folder and layouts.recognise(Path(location), layout) != foreign.LAYOUT:
+        return []
     return foreign.find_shards(location)
 
 
@@ -111,15 +107,9 @@ def _make(
 
         shards = [] if location == demo.NAME else _foreign_shards(location, layout)
         if shards and short_side:
-            raise DataError(
-                "WebDataset shards are indexed where they lie, so --short_side cannot shrink them"
-            )
+            raise DataError("WebDataset shards are indexed where they lie, so --short_side cannot shrink them")
         source = (
-            None
-            if shards
-            else demo.read()
-            if location == demo.NAME
-            else layouts.read(Path(location), layout, seed)
+            None if shards else demo.read() if location == demo.NAME else layouts.read(Path(location), layout, seed)
         )
         if not same:
             writer.discard_attempt(out)

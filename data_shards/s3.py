@@ -54,24 +54,16 @@ def _request(url: str) -> Iterator[dict[str, str]]:
     except exceptions.ClientError as error:
         code, status = error.response["Error"]["Code"], error.response["ResponseMetadata"]["HTTPStatusCode"]
         if code == "NoSuchBucket":
-            raise DataError(
-                f"there is no bucket {bucket}; create it with `aws s3 mb s3://{bucket}`"
-            ) from None
+            raise DataError(f"there is no bucket {bucket}; create it with `aws s3 mb s3://{bucket}`") from None
         if status == 404:
             raise MissingFile(f"{url} does not exist") from None
         if status in (401, 403) or "Token" in code:
-            raise DataError(
-                f"S3 refused the credentials for {url} ({code}); check them and their rights"
-            ) from None
+            raise DataError(f"S3 refused the credentials for {url} ({code}); check them and their rights") from None
         raise (Unreachable if status >= 500 else DataError)(f"S3 failed on {url}: {error}") from None
     except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
-        raise DataError(
-            f"there are no AWS credentials for {url}; run `aws configure` or set AWS_PROFILE"
-        ) from None
+        raise DataError(f"there are no AWS credentials for {url}; run `aws configure` or set AWS_PROFILE") from None
     except (exceptions.ConnectionError, *DROPPED) as error:
-        raise Unreachable(
-            f"cannot reach S3 for {url} ({error}); check the network and AWS_ENDPOINT_URL"
-        ) from None
+        raise Unreachable(f"cannot reach S3 for {url} ({error}); check the network and AWS_ENDPOINT_URL") from None
     except exceptions.BotoCoreError as error:
         raise DataError(f"cannot use {url}: {' '.join(str(error).split())}") from None
 
@@ -111,16 +103,8 @@ def writing(url: str) -> Iterator[IO[bytes]]:
 def sizes(folder: str) -> dict[str, int]:
     with _request(folder.rstrip("/") + "/") as name:
         prefix = name["Key"]
-        pages = (
-            _client()
-            .get_paginator("list_objects_v2")
-            .paginate(Bucket=name["Bucket"], Prefix=prefix, Delimiter="/")
-        )
-        found = {
-            item["Key"].removeprefix(prefix): item["Size"]
-            for page in pages
-            for item in page.get("Contents", ())
-        }
+        pages = _client().get_paginator("list_objects_v2").paginate(Bucket=name["Bucket"], Prefix=prefix, Delimiter="/")
+        found = {item["Key"].removeprefix(prefix): item["Size"] for page in pages for item in page.get("Contents", ())}
     return {key: size for key, size in found.items() if key}
 
 

@@ -69,9 +69,7 @@ def training_views(
     # A small view keeps twice its pixels to be reduced from, so that it is filtered as in evaluation.
     pixels = picture.pixels(spare=min(height, width) / max(side, min(2 * side, 192)))
     scale = len(pixels) / picture.height
-    rows, columns = (
-        slice(int(at * scale), math.ceil((at + n) * scale)) for at, n in ((top, height), (left, width))
-    )
+    rows, columns = (slice(int(at * scale), math.ceil((at + n) * scale)) for at, n in ((top, height), (left, width)))
     crop = as_tensor(pixels[rows, columns])
     if transform:
         with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator

@@ -41,9 +41,7 @@ def _from_timm(name: str, classes: int | None, size: int | None, pretrained: boo
         published = None
     if published is None:
         known = timm.list_pretrained() + timm.list_models()
-        raise ModelError(
-            f"unknown backbone {name!r}{suggestion(name, known)}; use a timm name or torchvision/NAME"
-        )
+        raise ModelError(f"unknown backbone {name!r}{suggestion(name, known)}; use a timm name or torchvision/NAME")
     options: dict[str, Any] = {"img_size": size} if size and published.fixed_input_size else {}
     network = timm.create_model(name, pretrained=pretrained, num_classes=classes, **options)
     if not isinstance(published.classifier, str):
@@ -68,7 +66,5 @@ def _from_torchvision(name: str, classes: int | None, size: int | None, pretrain
         network = torchvision.models.get_model(short, weights=weights)
     else:
         network = torchvision.models.get_model(short, **options)
-    layers = [
-        (key, layer) for key, layer in network.named_modules() if isinstance(layer, (nn.Linear, nn.Conv2d))
-    ]
+    layers = [(key, layer) for key, layer in network.named_modules() if isinstance(layer, (nn.Linear, nn.Conv2d))]
     return Backbone(network, size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, layers[-1][0])

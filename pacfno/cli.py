@@ -7,7 +7,15 @@ from importlib.metadata import version
 
 COMMANDS = {
     "train": ("cluster.train", "train a model; with no options, a small demo"),
+    "sweep": ("tune.sweep", "search for a better configuration"),
+    "evaluate": (
+        "cluster.commands.evaluate",
+        "measure models by resolution, under corruptions and under attacks",
+    ),
+    "predict": ("cluster.commands.predict", "classify image files"),
+    "export": ("cluster.commands.export", "write a model as ONNX"),
     "shard": ("cluster.commands.shard", "write a data set as WebDataset shards"),
+    "inspect": ("cluster.commands.inspect", "describe a data set, and check it"),
 }
 
 

@@ -39,9 +39,7 @@ def fetch_weights(config: ModelConfig) -> Weights | None:
     """The weights that `config.pretrained` names."""
     if config.pretrained is False:
         return None
-    head = create_backbone(
-        config.backbone, size=config.size
-    ).head  # refuses an unknown name before any download
+    head = create_backbone(config.backbone, size=config.size).head  # refuses an unknown name before any download
     if config.pretrained is True:
         tensors = _published(config)
     else:
@@ -102,14 +100,9 @@ def _published(config: ModelConfig) -> dict[str, Tensor]:
 def _from_file(file: Path) -> dict[str, Tensor]:
     logging.getLogger("timm").setLevel(logging.CRITICAL)
     try:
-        return {
-            key: torch.as_tensor(value)
-            for key, value in load_state_dict(str(file), weights_only=True).items()
-        }
+        return {key: torch.as_tensor(value) for key, value in load_state_dict(str(file), weights_only=True).items()}
     except Exception as error:  # each format fails in its own way
-        raise ModelError(
-            f"{file} is not a weights file; give a state_dict as .safetensors or .pth"
-        ) from error
+        raise ModelError(f"{file} is not a weights file; give a state_dict as .safetensors or .pth") from error
 
 
 def _under(tensors: dict[str, Tensor], module: str) -> list[str]:

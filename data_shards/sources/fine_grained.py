@@ -39,9 +39,7 @@ def aircraft(root: Path, seed: int) -> Source:
     def listed(file: Path) -> tuple[Path, list[tuple[Path, str]]]:
         lines = matching_lines(file, rf"(\d{{1,7}}){GAP}(.+)", "1025794 707-320")
         # A spreadsheet drops the leading zeros of the image numbers.
-        return file, [
-            (data / "images" / f"{int(image):07d}.jpg", " ".join(name.split())) for image, name in lines
-        ]
+        return file, [(data / "images" / f"{int(image):07d}.jpg", " ".join(name.split())) for image, name in lines]
 
     return _source(
         {"train": listed(data / "images_variant_train.txt"), "val": listed(data / "images_variant_test.txt")}
@@ -69,17 +67,13 @@ def cars(root: Path, seed: int) -> Source:
     test = "cars_test_annos_withlabels.mat"
     with_labels = [file for file in (root / test, root / "devkit" / test) if file.is_file()]
     if not with_labels:
-        raise DataError(
-            f"the devkit's cars_test_annos.mat has no labels; put {test}, published apart, in {root}"
-        )
+        raise DataError(f"the devkit's cars_test_annos.mat has no labels; put {test}, published apart, in {root}")
 
     def listed(file: Path, folder: Path) -> tuple[Path, list[tuple[Path, str]]]:
         rows = matlab(file, "annotations")
         if not all("class" in row for row in rows):
             raise DataError(f"{file} has no labels; it should be the published {test}")
-        folder = (
-            folder / folder.name if (folder / folder.name).is_dir() else folder
-        )  # as Kaggle's copy unpacks
+        folder = folder / folder.name if (folder / folder.name).is_dir() else folder  # as Kaggle's copy unpacks
         return file, [(folder / row["fname"], names[row["class"] - 1]) for row in rows]
 
     train = listed(root / "devkit/cars_train_annos.mat", root / "cars_train")
@@ -88,9 +82,5 @@ def cars(root: Path, seed: int) -> Source:
 
 def _source(listing: Listing, classes: tuple[str, ...] | None = None) -> Source:
     """Without a class list, the classes are the training split's, in alphabetical order."""
-    classes = classes or tuple(
-        sorted({name for _, name in listing["train"][1]}, key=lambda name: (name.lower(), name))
-    )
-    return Source(
-        classes, {split: labelled(pairs, classes, file) for split, (file, pairs) in listing.items()}
-    )
+    classes = classes or tuple(sorted({name for _, name in listing["train"][1]}, key=lambda name: (name.lower(), name)))
+    return Source(classes, {split: labelled(pairs, classes, file) for split, (file, pairs) in listing.items()})

@@ -27,9 +27,7 @@ def read(root: Path, seed: int) -> Source:
         twins = [other for other in classes if other != name and other.casefold() == name.casefold()]
         if twins and not any(name in images and twins[0] in images for images in found.values()):
             raise DataError(f"the splits of {root} spell a class both {name!r} and {twins[0]!r}; rename one")
-    return Source(
-        classes, with_validation({split: items(images, classes) for split, images in found.items()}, seed)
-    )
+    return Source(classes, with_validation({split: items(images, classes) for split, images in found.items()}, seed))
 
 
 def split_folders(root: Path) -> dict[str, Path]:
@@ -44,9 +42,7 @@ def split_folders(root: Path) -> dict[str, Path]:
         split = SPLIT_NAMES[folder.name.lower()]
         if split in splits:
             raise DataError(f"both {splits[split]} and {folder} name the {split} split; keep one")
-        if (
-            split != "test" or subfolders(folder) or len(named) == 1
-        ):  # a competition's test images have no labels
+        if split != "test" or subfolders(folder) or len(named) == 1:  # a competition's test images have no labels
             splits[split] = folder
     return splits
 
@@ -77,9 +73,7 @@ def with_validation(splits: dict[str, list[Item]], seed: int) -> dict[str, list[
         return {"val" if name == "test" else name: found for name, found in splits.items()}
     held = validation_mask(np.array([item.label for item in splits["train"]]), seed)
     return {
-        name: [
-            item for item, is_held in zip(splits["train"], held, strict=True) if is_held == (name == "val")
-        ]
+        name: [item for item, is_held in zip(splits["train"], held, strict=True) if is_held == (name == "val")]
         for name in ("train", "val")
     }
 

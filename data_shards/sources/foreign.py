@@ -8,7 +8,7 @@ from tarfile import TarInfo
 from typing import IO
 
 import numpy as np
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from data_shards import storage
 from data_shards.errors import DataError
@@ -42,16 +42,12 @@ def find_shards(location: str) -> list[str]:
     if location.endswith((".tar", "}")):
         try:
             return list(braceexpand(location))
-        except UnbalancedBracesError:
-            raise DataError(
-                f"the braces in {location} do not match; write them like train-{{000..127}}.tar"
-            ) from None
+        except ValueError:
+            raise DataError(f"the braces in {location} do not match; write them like train-{{000..127}}.tar") from None
     if shards := shards_in(location):
         return shards
     if storage.is_remote(location):
-        raise DataError(
-            f"there is no shard set, and no WebDataset shard, at {location}; write one with `pacfno shard`"
-        )
+        raise DataError(f"there is no shard set, and no WebDataset shard, at {location}; write one with `pacfno shard`")
     if Path(location).exists():
         raise DataError(f"{location} is not a folder of images or shards; if it is an archive, unpack it")
     raise DataError(f"{location} does not exist; give a shard set, a folder of images, or demo")
@@ -73,18 +69,14 @@ def index_shards(shards: list[str], out: str, seed: int, skip_bad: bool) -> Shar
         splits |= {"val": splits.pop("test")} if "test" in splits else _divided(splits["train"], seed)
     labels = {name: np.concatenate([rows["label"] for _, rows in parts]) for name, parts in splits.items()}
     classes = _classes(shards, 1 + max(int(found.max()) for found in labels.values()))
-    written = {
-        name: write_split(out, name, parts, _looks_shuffled(labels[name])) for name, parts in splits.items()
-    }
+    written = {name: write_split(out, name, parts, _looks_shuffled(labels[name])) for name, parts in splits.items()}
     return write_manifest(out, Manifest(classes=classes, splits=written, skipped=bad))
 
 
 def _index(location: str) -> tuple[Shard, np.ndarray, dict[str, str]]:
     spans, bad = [], {}
     with storage.fetched(location) as path, path.open("rb") as file:
-        listed = [
-            member for member in members(file, location) if not is_hidden(PurePosixPath(member.name).name)
-        ]
+        listed = [member for member in members(file, location) if not is_hidden(PurePosixPath(member.name).name)]
         for key, group in groupby(listed, _key):
             fields = {member.name[len(key) + 1 :].lower(): member for member in group}
             start = min(member.offset for member in fields.values())
@@ -116,9 +108,7 @@ def _content(file: IO[bytes], member: TarInfo) -> bytes:
 def _label(file: IO[bytes], fields: dict[str, TarInfo], sample: str) -> int:
     try:
         label = int(
-            _content(file, fields["cls"])
-            if "cls" in fields
-            else json.loads(_content(file, fields["json"]))["label"]
+            _content(file, fields["cls"]) if "cls" in fields else json.loads(_content(file, fields["json"]))["label"]
         )
     except (KeyError, ValueError, TypeError):
         label = -1
@@ -164,13 +154,9 @@ def _classes(shards: list[str], count: int) -> tuple[str, ...]:
     if lists := _class_lists(shards):
         names = tuple(name for (name,) in matching_lines(lists[0], "(.+)", "tench"))
         if len(names) < count or len(set(names)) < len(names):
-            raise DataError(
-                f"{lists[0]} should name {count} different classes, one a line, in the labels' order"
-            )
+            raise DataError(f"{lists[0]} should name {count} different classes, one a line, in the labels' order")
         return names
-    if count <= 1000 and re.search(
-        r"imagenet[-_]?1k" if count < 1000 else "imagenet|ilsvrc", shards[0].lower()
-    ):
+    if count <= 1000 and re.search(r"imagenet[-_]?1k" if count < 1000 else "imagenet|ilsvrc", shards[0].lower()):
         from timm.data import ImageNetInfo  # slow to import
 
         return tuple(ImageNetInfo().label_names())

@@ -35,17 +35,13 @@ def read(root: Path, seed: int) -> Source:
             by_class = folders.by_class(unpacked[split])
             found[split] = [((path, None), synset) for synset, paths in by_class.items() for path in paths]
     if not found:
-        raise DataError(
-            f"{root} has ImageNet's label files but no images: no {TRAIN_TAR}, {VAL_TAR}, train or val"
-        )
+        raise DataError(f"{root} has ImageNet's label files but no images: no {TRAIN_TAR}, {VAL_TAR}, train or val")
     seen = {synset for pairs in found.values() for _, synset in pairs}
     classes = tuple(sorted(_all_synsets(root) or seen))  # the order of every pretrained head
     if unknown := seen.difference(classes):
         raise DataError(f"{root} has images of the class {min(unknown)}, which its class list lacks")
     labels = {synset: label for label, synset in enumerate(classes)}
-    splits = {
-        split: [_item(image, labels[synset]) for image, synset in pairs] for split, pairs in found.items()
-    }
+    splits = {split: [_item(image, labels[synset]) for image, synset in pairs] for split, pairs in found.items()}
     return Source(classes, folders.with_validation(splits, seed))
 
 
@@ -80,19 +76,13 @@ def _label(root: Path, images: list[Found]) -> list[tuple[Found, str]]:
     elif by_number := _devkit_synsets(root):
         # The devkit numbers its classes in an order of its own, so its labels go through synsets.
         numbers = (
-            (_devkit_file(root, "ILSVRC2012_validation_ground_truth.txt") or b"")
-            .decode("utf-8-sig", "replace")
-            .split()
+            (_devkit_file(root, "ILSVRC2012_validation_ground_truth.txt") or b"").decode("utf-8-sig", "replace").split()
         )
         if not numbers or not set(numbers) <= set(by_number):
-            raise DataError(
-                f"the validation labels in {root / DEVKIT} are missing or damaged; download it again"
-            )
+            raise DataError(f"the validation labels in {root / DEVKIT} are missing or damaged; download it again")
         synsets = {f"ILSVRC2012_val_{line:08d}": by_number[number] for line, number in enumerate(numbers, 1)}
     else:
-        raise DataError(
-            f"the validation images in {root} have no labels; put {DEVKIT}.tar.gz or {SOLUTION} there"
-        )
+        raise DataError(f"the validation images in {root} have no labels; put {DEVKIT}.tar.gz or {SOLUTION} there")
     stems = [PurePosixPath(path).stem for path, _ in images]
     if unlabelled := [stem for stem in stems if stem not in synsets]:
         raise DataError(f"the label file in {root} has no line for {unlabelled[0]}; download it again")

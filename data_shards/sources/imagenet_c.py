@@ -8,10 +8,12 @@ from pathlib import Path
 from data_shards.sources import folders
 from data_shards.sources.source import Source, subfolders
 
-CORRUPTIONS = tuple(
-    """gaussian_noise shot_noise impulse_noise defocus_blur glass_blur motion_blur zoom_blur snow frost fog
-    brightness contrast elastic_transform pixelate jpeg_compression
-    speckle_noise gaussian_blur spatter saturate""".split()
+CORRUPTIONS = (
+    *("gaussian_noise", "shot_noise", "impulse_noise"),
+    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "frost", "fog", "brightness"),
+    *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+    *("speckle_noise", "gaussian_blur", "spatter", "saturate"),  # extra: not part of mCE
 )
 SEVERITIES = (1, 2, 3, 4, 5)
 GROUPS = ("noise", "blur", "weather", "digital", "extra")
@@ -35,6 +37,4 @@ def split_folders(root: Path) -> dict[str, Path]:
 def read(root: Path, seed: int) -> Source:
     found = {split: folders.by_class(folder) for split, folder in split_folders(root).items()}
     classes = tuple(sorted({name for images in found.values() for name in images}))
-    return Source(
-        classes, {split: folders.items(images, classes) for split, images in found.items()}, cropped=True
-    )
+    return Source(classes, {split: folders.items(images, classes) for split, images in found.items()}, cropped=True)

@@ -29,9 +29,7 @@ def matching_lines(path: Path | str, pattern: str, example: str) -> list[tuple[s
         if not line or line.startswith("#"):
             continue
         if not (match := re.fullmatch(pattern, line)):
-            raise DataError(
-                f"line {number} of {path} is {line[:60]!r}, where one like {example!r} is expected"
-            )
+            raise DataError(f"line {number} of {path} is {line[:60]!r}, where one like {example!r} is expected")
         rows.append(match.groups())
     return rows
 

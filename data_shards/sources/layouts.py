@@ -36,13 +36,12 @@ def recognise(root: Path, layout: str | None = None) -> str:
     fitting = _marked(_unwrapped(root))
     if len(fitting) > 1:
         raise DataError(
-            f"{root} fits the layouts {' and '.join(fitting)}; choose with `pacfno shard SOURCE OUT --layout {fitting[0]}`"
+            f"{root} fits the layouts {' and '.join(fitting)}; choose with `pacfno shard SOURCE OUT "
+            f"--layout {fitting[0]}`"
         )
     if fitting:
         return fitting[0]
-    has_images = any(
-        images_in(folder) or any(map(images_in, subfolders(folder)[:3])) for folder in subfolders(root)
-    )
+    has_images = any(images_in(folder) or any(map(images_in, subfolders(folder)[:3])) for folder in subfolders(root))
     return foreign.LAYOUT if not has_images and foreign.shards_in(str(root)) else "folders"
 
 
@@ -51,9 +50,7 @@ def read(root: Path, layout: str | None = None, seed: int = 0) -> Source:
 
 
 def _marked(root: Path) -> list[str]:
-    fitting = [
-        name for name, markers in MARKERS.items() if any((root / marker).exists() for marker in markers)
-    ]
+    fitting = [name for name, markers in MARKERS.items() if any((root / marker).exists() for marker in markers)]
     return fitting + ["imagenet-c"] * bool(imagenet_c.split_folders(root))
 
 
@@ -62,8 +59,4 @@ def _unwrapped(root: Path) -> Path:
     inner = subfolders(root)
     if len(inner) != 1 or _marked(root) or inner[0].name.lower() in folders.SPLIT_NAMES or images_in(root):
         return root
-    return (
-        _unwrapped(inner[0])
-        if _marked(inner[0]) or (subfolders(inner[0]) and not images_in(inner[0]))
-        else root
-    )
+    return _unwrapped(inner[0]) if _marked(inner[0]) or (subfolders(inner[0]) and not images_in(inner[0])) else root

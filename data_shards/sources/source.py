@@ -92,9 +92,7 @@ def labelled(pairs: Iterable[tuple[Path, str]], classes: tuple[str, ...], label_
     if not items:
         raise DataError(f"{label_file} lists no images")
     if not any(Path(item.name).exists() for item in items):
-        raise DataError(
-            f"none of the images that {label_file} lists is there; the first should be {items[0].name}"
-        )
+        raise DataError(f"none of the images that {label_file} lists is there; the first should be {items[0].name}")
     return items
 
 

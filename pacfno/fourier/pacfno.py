@@ -1,5 +1,7 @@
 """PAC-FNO: parallel all-component Fourier neural operators (Jeon et al., ICLR 2024)."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -99,7 +101,7 @@ def _start_as_identity(norms: list[nn.BatchNorm2d], mix: Tensor, last: nn.BatchN
     for norm in (*norms, last):
         assert norm.running_var is not None
         norm.running_var.fill_(1 - norm.eps)
-    for norm, following in zip(norms[:-1], norms[1:], strict=True):
+    for norm, following in pairwise(norms):
         assert following.running_mean is not None
         norm.bias.fill_(LIFT)
         following.running_mean.fill_(LIFT)

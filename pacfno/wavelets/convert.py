@@ -104,10 +104,8 @@ class _Planner:
             stride = _each(getattr(module, "stride", 1), 1)
             if set(stride) == {1} or (is_convolution and is_stem):
                 continue
-            if set(stride) != {2} or type(module) not in {**CONVOLUTIONS, **POOLS}:
-                raise _Refusal(
-                    f"there is no rule for {node.target}, a {type(module).__name__} of stride {stride[0]}"
-                )
+            if set(stride) != {2} or type(module) not in (*CONVOLUTIONS, *POOLS):
+                raise _Refusal(f"there is no rule for {node.target}, a {type(module).__name__} of stride {stride[0]}")
             edits[node.target] = self.convolution(node) if is_convolution else self.pool(node)
         if not edits:
             raise _Refusal("it has no pool or convolution of stride 2 after its stem")
@@ -123,9 +121,7 @@ class _Planner:
             *(_each(getattr(pool, key, 1), dims) for key in ("kernel_size", "padding", "dilation")),
             strict=True,
         )
-        shrinkage = [
-            dilation * (kernel - 1) - 2 * padding - pool.ceil_mode for kernel, padding, dilation in sides
-        ]
+        shrinkage = [dilation * (kernel - 1) - 2 * padding - pool.ceil_mode for kernel, padding, dilation in sides]
         if min(shrinkage) < 0:
             raise _Refusal(f"{node.target} gives more than half of its input's size")
         return partial(self.model.set_submodule, str(node.target), WaveletPool(self.wavelet, dims, shrinkage))
@@ -138,9 +134,7 @@ class _Planner:
             following = next(iter(last.users))
             module = self.module(following)
             activates = isinstance(module, ACTIVATIONS) or _function_name(following) in ACTIVATION_FUNCTIONS
-            if not activates and (
-                not isinstance(module, NORMS) or (activated and not isinstance(module, nn.Identity))
-            ):
+            if not activates and (not isinstance(module, NORMS) or (activated and not isinstance(module, nn.Identity))):
                 break
             last = following
             activated |= activates or isinstance(getattr(module, "act", None), ACTIVATIONS)

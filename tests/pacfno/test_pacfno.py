@@ -66,9 +66,7 @@ def test_starts_as_bicubic_enlargement(stages, branches, side):
     x = torch.rand(4, 3, side, side) * 4 - 2
     front, enlarged = PACFNO(48, stages, branches), F.interpolate(x, 48, mode="bicubic")
     torch.testing.assert_close(front.eval()(x), enlarged, atol=1e-4, rtol=0)
-    torch.testing.assert_close(
-        front.train()(x), F.batch_norm(enlarged, None, None, training=True), atol=1e-3, rtol=0
-    )
+    torch.testing.assert_close(front.train()(x), F.batch_norm(enlarged, None, None, training=True), atol=1e-3, rtol=0)
 
 
 def test_a_larger_input_is_reduced_with_antialiasing():
@@ -77,9 +75,7 @@ def test_a_larger_input_is_reduced_with_antialiasing():
     torch.testing.assert_close(PACFNO(16).eval()(x), reduced, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("options", "millions"), [((224, 1, 2), 0.91), ((299, 1, 2), 1.61), ((224, 2, 4), 3.65)]
-)
+@pytest.mark.parametrize(("options", "millions"), [((224, 1, 2), 0.91), ((299, 1, 2), 1.61), ((224, 2, 4), 3.65)])
 def test_has_the_parameters_of_the_papers_table_11(options, millions):
     front = PACFNO(*options)
     assert sum(p.numel() for p in front.parameters()) / 1e6 == pytest.approx(millions, abs=0.006)

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install train test test-cluster lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[corruptions,export,dev]'
+	@# The corruptions extra brings an OpenCV that needs a screen's libraries. This build does not.
+	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
+	touch $@
+
+train: install
+	$(BIN)/pacfno train
+
+test: install
+	$(BIN)/pytest -m 'not slow'
+
+test-cluster: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks $(ONLY)
