@@ -31,17 +31,14 @@ def snapshot(state: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]
     """A copy that training will not change while it is being written."""
     return {
         part: {
-            key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for key, tensor in tensors.items()
+            key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, tensor in tensors.items()
         }
         for part, tensors in state.items()
     }
 
 
 def save(folder: str, checkpoint: Checkpoint, keep: int) -> None:
-    tensors = {
-        f"{part}:{key}": tensor for part, own in checkpoint.state.items() for key, tensor in own.items()
-    }
+    tensors = {f"{part}:{key}": tensor for part, own in checkpoint.state.items() for key, tensor in own.items()}
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
@@ -49,9 +46,7 @@ def save(folder: str, checkpoint: Checkpoint, keep: int) -> None:
         "stage": str(checkpoint.stage),
         "validations": json.dumps(checkpoint.validations),
     }
-    storage.write(
-        storage.join(folder, f"step-{checkpoint.step:09d}.safetensors"), serialise(tensors, metadata)
-    )
+    storage.write(storage.join(folder, f"step-{checkpoint.step:09d}.safetensors"), serialise(tensors, metadata))
     for old in listed(folder)[:-keep]:
         storage.remove(old)
 
@@ -76,9 +71,5 @@ def load(location: str) -> Checkpoint:
                 part, _, key = name.partition(":")
                 state.setdefault(part, {})[key] = opened.get_tensor(name).clone()
     except SafetensorError:
-        raise RunError(
-            f"the checkpoint {location} is damaged; delete it to go on from the one before"
-        ) from None
-    return Checkpoint(
-        int(metadata["step"]), int(metadata["stage"]), state, json.loads(metadata["validations"])
-    )
+        raise RunError(f"the checkpoint {location} is damaged; delete it to go on from the one before") from None
+    return Checkpoint(int(metadata["step"]), int(metadata["stage"]), state, json.loads(metadata["validations"]))

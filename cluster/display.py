@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
+from cluster import tables
+
 if TYPE_CHECKING:
     from cluster.rank import Event
 
@@ -20,24 +22,25 @@ console = Console(markup=False, highlight=False, emoji=False)
 
 
 def note(text: str) -> None:
-    console.print(text, soft_wrap=True)
+    console.print(_printable(text), soft_wrap=True)
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+    content = tables.Table(title, list(header), [[tables.cell(value) for value in row] for row in rows])
+    table, numeric = Table(box=box.SIMPLE_HEAD), content.numeric_columns()
     for column, name in enumerate(header):
-        table.add_column(name, justify="right" if column else "left", overflow="fold")
-    for row in rows:
-        table.add_row(
-            *(
-                "–" if cell is None else f"{cell:.1f}" if isinstance(cell, float) else str(cell)
-                for cell in row
-            )
-        )
+        table.add_column(name, justify="right" if column in numeric else "left", overflow="fold")
+    for row in content.rows:
+        table.add_row(*map(_printable, row))
+    if title:
+        note(title)
     # A log has no edge, and rich would wrap it at 80 columns.
-    (
-        console if console.is_terminal else Console(markup=False, highlight=False, emoji=False, width=300)
-    ).print(table)
+    (console if console.is_terminal else Console(markup=False, highlight=False, emoji=False, width=500)).print(table)
+
+
+def _printable(text: str) -> str:
+    """A file's name may hold escape codes, or bytes that are no text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class Status:
@@ -51,7 +54,7 @@ class Status:
         self.task = self.bar.add_task("starting workers", total=total)
         self.printed = -float("inf")
 
-    def update(self, text: str, done: int | None = None) -> None:
+    def update(self, text: str, done: float | None = None) -> None:
         self.bar.update(self.task, description=text, completed=done)
         if not console.is_terminal and done is not None and time.monotonic() - self.printed > LOG_SECONDS:
             self.printed = time.monotonic()
@@ -72,7 +75,8 @@ def follow_training(events: Iterable["Event"], steps: int, batch_size: int) -> N
             if event["kind"] == "start":
                 verb = f"Resuming at step {event['step']}" if event["step"] else "Training"
                 note(
-                    f"{verb} on {event['workers']} {event['device'].upper()} worker{'s' * (event['workers'] > 1)} in {event['precision']}."
+                    f"{verb} on {event['workers']} {event['device'].upper()} "
+                    f"worker{'s' * (event['workers'] > 1)} in {event['precision']}."
                 )
             elif event["kind"] == "log":
                 step, rate = event["step"], event["images_per_second"]
@@ -85,27 +89,7 @@ def follow_training(events: Iterable["Event"], steps: int, batch_size: int) -> N
             elif event["kind"] == "validating":
                 status.update("validating")
             elif event["kind"] == "validation":
-                scores = ", ".join(
-                    f"{row['metrics']['top1']:.1f} at {row['resolution']} px" for row in event["rows"]
-                )
+                scores = ", ".join(f"{row['metrics']['top1']:.1f} at {row['resolution']} px" for row in event["rows"])
                 note(f"Top-1 at step {event['step']}: {scores}")
             else:
                 status.other(event)
-
-
-def data_caption(data: dict[str, Any], count: int) -> str:
-    split = {"val": "validation", "holdout": "held-out training"}.get(data["split"], data["split"])
-    return f"{count:,} {'generated ' * data['generated']}{split} images of {data['name']}, {data['classes']} classes"
-
-
-def show_training_results(results: dict[str, Any]) -> None:
-    rows = results["rows"]
-    show_table(
-        f"Top-1 (%) on {data_caption(results['data'], rows[0]['count'])}",
-        ["", *(f"{row['resolution']} px" for row in rows)],
-        (
-            [v["milestone"], *(row["metrics"]["top1"] for row in v["rows"])]
-            for v in results["validations"]
-            if v["milestone"]
-        ),
-    )

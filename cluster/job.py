@@ -57,9 +57,7 @@ def training_count(config: Config, shards: ShardSet) -> int:
             f"{config.data} has one class, {shards.classes[0]}; a classifier needs a folder for each of two or more"
         )
     if "train" not in shards.manifest.splits:
-        raise RunError(
-            f"{config.data} has no train split, so it can only be evaluated; see `pacfno evaluate`"
-        )
+        raise RunError(f"{config.data} has no train split, so it can only be evaluated; see `pacfno evaluate`")
     for split in ("train",) if config.holdout else ("train", "val"):
         shards.check_sizes(split)
     held = int(hold_out(shards.index("train")["label"], config.holdout).sum()) if config.holdout else 0
@@ -71,9 +69,7 @@ def training_count(config: Config, shards: ShardSet) -> int:
 def check_batch(batch_size: int, workers: int | tuple[int, int] | None) -> None:
     least = workers[0] if isinstance(workers, tuple) else workers or 1
     if batch_size < least:
-        raise RunError(
-            f"a batch of {batch_size} is too small for {least} workers; raise batch_size, or use fewer"
-        )
+        raise RunError(f"a batch of {batch_size} is too small for {least} workers; raise batch_size, or use fewer")
 
 
 def plan_job(config: Config, shards: ShardSet, weights: Weights | None, note: Callable[[str], None]) -> Job:
@@ -91,17 +87,13 @@ def plan_job(config: Config, shards: ShardSet, weights: Weights | None, note: Ca
     _check_model(start, config, stages)
     validate_at = {0, *(stage.steps.stop for stage in stages)}
     if config.validate_every:
-        validate_at.update(
-            range(0, stages[-1].steps.stop, max(1, round(config.validate_every * steps_per_epoch)))
-        )
+        validate_at.update(range(0, stages[-1].steps.stop, max(1, round(config.validate_every * steps_per_epoch))))
     return Job(config, shards, folder, weights, all_resolutions(config, size), stages, frozenset(validate_at))
 
 
 def claim_folder(folder: RunFolder, config: Config, shards: ShardSet) -> None:
     has_progress = folder.has(run_folder.MODEL) or bool(checkpoints.listed(folder / run_folder.CHECKPOINTS))
-    folder.claim(
-        run_folder.training_identity(config, shards.identity), has_progress, keys.values_of(Config())
-    )
+    folder.claim(run_folder.training_identity(config, shards.identity), has_progress, keys.values_of(Config()))
     # Without `out`, so that using the file as a recipe makes a run of its own.
     storage.write(folder / run_folder.CONFIG, keys.to_yaml(config, without={"out"}))
 
@@ -117,9 +109,7 @@ def _check_model(start: Start, config: Config, stages: tuple[Stage, ...]) -> Non
         ) from None
     head = model.head if start.new_head else None
     for stage in stages:
-        if not any(
-            peak_rate(name, head, stage.config, config.optimizer) for name, _ in model.named_parameters()
-        ):
+        if not any(peak_rate(name, head, stage.config, config.optimizer) for name, _ in model.named_parameters()):
             raise RunError(
                 f"nothing would learn in stage {stage.number}: the front has no weights, and backbone_lr is 0"
             )

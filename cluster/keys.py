@@ -14,6 +14,8 @@ from pacfno.errors import suggestion
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
+MODEL_HELP = "a run folder or model.safetensors, local or s3://, or a backbone's name for its Resize baseline"
+
 
 def fields(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in schema.model_fields.items():
@@ -56,16 +58,12 @@ def build(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
         key = next((key for key in values if path.startswith(f"{key}.")), path[:-1])
         if first["type"] == "value_error":
             raise RunError(f"{key}: {first['ctx']['error']}") from None
-        reason = (
-            first["msg"].replace("Input should", "it should").replace("valid tuple", "list, like [32,64]")
-        )
+        reason = first["msg"].replace("Input should", "it should").replace("valid tuple", "list, like [32,64]")
         raise RunError(f"{key} cannot be {values.get(key)!r}: {reason}") from None
 
 
 def to_yaml(settings: BaseModel, without: set[str] | None = None) -> str:
-    return yaml.safe_dump(
-        settings.model_dump(mode="json", exclude=without), sort_keys=False, allow_unicode=True
-    )
+    return yaml.safe_dump(settings.model_dump(mode="json", exclude=without), sort_keys=False, allow_unicode=True)
 
 
 class _Loader(yaml.SafeLoader):
@@ -111,13 +109,13 @@ class Parser(argparse.ArgumentParser):
             section = key.rpartition(".")[0]
             if section not in groups:
                 groups[section] = self.add_argument_group(section)
-            switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+            nargs = "+" if _takes_list(field.annotation) else None
             groups[section].add_argument(
                 f"--{key}",
                 metavar="X",
                 help=(field.description or "").replace("%", "%%"),
                 default=argparse.SUPPRESS,
-                **switch,
+                nargs=nargs,
             )
         for word in argv:
             flag = word.partition("=")[0]
@@ -125,22 +123,30 @@ class Parser(argparse.ArgumentParser):
                 raise RunError(
                     f"unknown option {flag}{suggestion(flag, self._option_string_actions)}; see `{self.prog} --help`"
                 )
+        # Left alone, a flag would take the next word for its value even if that is a file's name.
+        flags = {f"--{key}" for key, field in self.keys.items() if field.annotation is bool}
+        following = [word.lower() for word in (*argv[1:], "")]
+        argv = [
+            f"{w}=true" if w in flags and f not in ("true", "false") else w
+            for w, f in zip(argv, following, strict=False)
+        ]
         options = self.parse_intermixed_args(argv)
-        return options, {
-            key: _value(text, self.keys[key]) for key, text in vars(options).items() if key in self.keys
-        }
+        return options, {key: _value(text, self.keys[key]) for key, text in vars(options).items() if key in self.keys}
 
 
-def _value(text: str, field: FieldInfo) -> Any:
+def _value(words: str | list[str], field: FieldInfo) -> Any:
     """Only lists and null are read here. pydantic converts the rest, so a folder called 2024 stays a name."""
+    text = words if isinstance(words, str) else ",".join(words)
     if text == "null":
         return None
-    kinds = (field.annotation, *get_args(field.annotation))
-    takes_list = any(get_origin(kind) is tuple for kind in kinds)
-    only_list = (
-        all(get_origin(kind) is tuple or kind is type(None) for kind in kinds[1:])
-        or get_origin(kinds[0]) is tuple
-    )
-    if takes_list and (only_list or "," in text):
+    if _takes_list(field.annotation) and ("," in text or "[" in text or not _takes_number(field.annotation)):
         return [item for part in text.strip("[] ").split(",") if (item := part.strip(" '\""))]
     return text
+
+
+def _takes_list(kind: Any) -> bool:
+    return get_origin(kind) is tuple or any(map(_takes_list, get_args(kind)))
+
+
+def _takes_number(kind: Any) -> bool:
+    return kind is int or (get_origin(kind) is not tuple and any(map(_takes_number, get_args(kind))))

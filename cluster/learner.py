@@ -33,9 +33,7 @@ class Learner:
             synchronise_norms(model)
         decay = config.optimizer.ema
         self.average = ModelEmaV3(model, decay, use_warmup=True) if decay else None
-        self.scaler = torch.amp.GradScaler(
-            rank.device.type, enabled=rank.dtype(config.precision) == torch.float16
-        )
+        self.scaler = torch.amp.GradScaler(rank.device.type, enabled=rank.dtype(config.precision) == torch.float16)
         if config.compile and rank.device.type == "cuda":
             # The backbone always sees one size. The front sees many, and Inductor makes no code for complex numbers.
             model.backbone.compile()
@@ -63,9 +61,7 @@ class Learner:
         self.optimizer = create_optimizer(self.model, self.new_head, stage.config, self.config.optimizer)
         self.parallel: DistributedDataParallel | None = None  # drops the last stage's hooks
         if self.rank.count > 1:
-            self.parallel = DistributedDataParallel(
-                self.model, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False, gradient_as_bucket_view=True)
             if self.rank.count > 2 and self.rank.device.type == "cpu":
                 self.parallel.register_comm_hook(None, _mean_in_any_order)
         self.train_mode()

@@ -23,6 +23,7 @@ from data_shards.views import Augmentation
 from pacfno import saving
 from pacfno.pretrained import start_model
 
+DIGEST = 2**32
 STATISTICS_IMAGES = 512  # from which a converted backbone's norm statistics are measured
 FEWEST_STEPS_BETWEEN_CHECKPOINTS = 25  # at epoch ends: a tiny data set has one every step or two
 
@@ -38,6 +39,13 @@ class Interval:
     def __init__(self, rank: Rank) -> None:
         self.loss, self.steps = torch.zeros((), device=rank.device), 0
         self.began, self.waited = time.perf_counter(), 0.0
+        self.samples = 0
+
+    def add(self, step: int, batch: Batch, loss: torch.Tensor) -> None:
+        self.loss += loss
+        self.steps += 1
+        # A sum, so that it shows which samples came at which step however ranks divide them.
+        self.samples += sum(hash((step, index)) % DIGEST for index in batch.indices.tolist())
 
 
 class Loop:
@@ -71,9 +79,7 @@ class Loop:
         step = self.resume()
         self.recorder = Recorder(self.job.folder, step) if self.rank.index == 0 else None
         precision = str(self.rank.dtype(self.config.precision)).removeprefix("torch.")
-        self.rank.send(
-            "start", step=step, workers=self.rank.count, device=self.rank.device.type, precision=precision
-        )
+        self.rank.send("start", step=step, workers=self.rank.count, device=self.rank.device.type, precision=precision)
         try:
             if step == 0:
                 self.prepare()
@@ -100,12 +106,10 @@ class Loop:
 
     def prepare(self) -> None:
         if self.start.stale_statistics:
-            size, steps = self.job.resolutions[-1], math.ceil(STATISTICS_IMAGES / self.config.batch_size)
+            size, steps = self.start.model.size, math.ceil(STATISTICS_IMAGES / self.config.batch_size)
             batches = islice(self.training.epoch(0, needs=lambda step: [size]), steps)
             passes = self.config.optimizer.accumulate
-            self.learner.estimate_statistics(
-                part for batch in batches for part in batch.views[size].chunk(passes)
-            )
+            self.learner.estimate_statistics(part for batch in batches for part in batch.views[size].chunk(passes))
         if 0 in self.job.validate_at:
             self.validate(0, "before training")
 
@@ -115,8 +119,7 @@ class Loop:
             asked = time.perf_counter()
             batch = next(batches)
             interval.waited += time.perf_counter() - asked
-            interval.loss += self.learner.step(step, batch.views[stage.resolution(step)], batch.targets)
-            interval.steps += 1
+            interval.add(step, batch, self.learner.step(step, batch.views[stage.resolution(step)], batch.targets))
             taken = step + 1
             if taken % self.config.log_every == 0 or self.checkpoint_due(taken, stage):
                 self.take_stock(taken, stage, interval)
@@ -143,12 +146,11 @@ class Loop:
     def take_stock(self, taken: int, stage: Stage, interval: Interval) -> None:
         """The one place where ranks agree, and where the host waits for the device: log, validate, save."""
         # Where the clock decides, rank 0's decides for all.
-        overdue = (
-            self.rank.index == 0
-            and time.monotonic() - self.saved_at > 60 * self.config.checkpoint.every_minutes
+        overdue = self.rank.index == 0 and time.monotonic() - self.saved_at > 60 * self.config.checkpoint.every_minutes
+        own = torch.tensor(
+            [interval.loss.item(), interval.waited, interval.samples % DIGEST, overdue], dtype=torch.float64
         )
-        own = torch.tensor([interval.loss.item(), interval.waited, overdue], dtype=torch.float64)
-        loss, waited, any_overdue = self.rank.sum(own).tolist()
+        loss, waited, samples, any_overdue = self.rank.sum(own).tolist()
         seconds = time.perf_counter() - interval.began
         warned, self.warned = self.warned, self.rank.preempted()
         saving_now = self.checkpoint_due(taken, stage) or any_overdue or (self.warned and not warned)
@@ -165,6 +167,7 @@ class Loop:
             "lr": stage.config.lr * stage.rate_factor(taken - 1),
             "images_per_second": interval.steps * self.config.batch_size / seconds,
             "data_wait": waited / self.rank.count / seconds,
+            "sample_digest": f"{int(samples) % DIGEST:08x}",
         }
         self.rank.send("log", **line)
         if taken in self.job.validate_at:
@@ -192,9 +195,9 @@ class Loop:
                     [tally(model(rank.images(batch.views[r])), targets) for r in self.job.resolutions]
                 )
         counted = zip(self.job.resolutions, rank.sum(tallies).tolist(), strict=True)
-        rows = results.add_relative(
-            [results.make_row(name, r, own) for r, own in counted], {name: model.size}
-        )
+        rows = [results.make_row(name, resolution, own) for resolution, own in counted]
+        for row in rows:
+            results.set_relative(row, rows[-1]["metrics"]["top1"])
         self.validations.append({"step": taken, "milestone": milestone, "rows": rows})
         rank.send("validation", **self.validations[-1])
         return rows

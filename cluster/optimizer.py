@@ -26,19 +26,17 @@ def create_optimizer(
         parameter.requires_grad_(rate > 0)
         parameter.grad = None
         # Apart from R, the front starts as the identity, which decay would wear away.
-        decays = (
-            name.endswith(".spectral")
-            if name.startswith("front.")
-            else parameter.ndim > 1 or config.decay_norms
-        )
+        decays = name.endswith(".spectral") if name.startswith("front.") else parameter.ndim > 1 or config.decay_norms
         if rate > 0:
             groups[rate, config.weight_decay * decays].append(parameter)
-    listed = [
-        {"params": group, "peak_lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()
-    ]
-    if config.name == "sgd":
-        return torch.optim.SGD(listed, momentum=config.momentum, fused=True)
-    return torch.optim.AdamW(listed, betas=(config.momentum, 0.999), fused=True)
+    listed = [{"params": group, "peak_lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()]
+    if config.name == "adamw":
+        return torch.optim.AdamW(listed, betas=(config.momentum, 0.999), fused=True)
+    optimizer = torch.optim.SGD(listed, momentum=config.momentum, fused=True)
+    if config.momentum:  # fused SGD would leave these uninitialised if fp16's scaler skips the first step
+        for parameter in (parameter for group in groups.values() for parameter in group):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Tensor]:

@@ -6,6 +6,13 @@ from cluster.errors import RunError
 
 Resources = dict[str, float]
 
+# Without these, each large tensor of a CPU step is mapped, faulted in and unmapped anew.
+CPU_ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+}
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -31,9 +38,7 @@ class Placement:
     amount: float  # for each worker
 
 
-def place(
-    capacity: Capacity, workers: int | tuple[int, int] | None, limit: int, copies: int = 1
-) -> Placement:
+def place(capacity: Capacity, workers: int | tuple[int, int] | None, limit: int, copies: int = 1) -> Placement:
     """`limit` is the most workers that the work divides among. `copies` runs are to share the CPUs."""
     resource = "GPU" if capacity.possible("GPU") else "CPU"
     if workers is None:

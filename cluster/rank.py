@@ -14,6 +14,7 @@ from cluster.config import Precision
 # Plain data with a "kind". Rank 0 sends them; `cluster.display` shows them.
 Event = dict[str, Any]
 
+CPU = torch.device("cpu")
 MOST_LOADER_PROCESSES = 16
 
 
@@ -23,7 +24,7 @@ class Rank:
 
     index: int = 0
     count: int = 1
-    device: torch.device = torch.device("cpu")
+    device: torch.device = CPU
     cores: int = 1
     deliver: Callable[[Event], None] = lambda event: None
     preempted: Callable[[], bool] = lambda: False  # every rank must ask at once
@@ -55,16 +56,12 @@ class Rank:
         if precision != "auto":
             return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
         if self.device.type == "cuda":
-            return (
-                torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-            )
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
         return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
     def autocast(self, precision: Precision) -> AbstractContextManager[Any]:
         dtype = self.dtype(precision)
-        return torch.autocast(
-            self.device.type, dtype if dtype != torch.float32 else None, dtype != torch.float32
-        )
+        return torch.autocast(self.device.type, dtype if dtype != torch.float32 else None, dtype != torch.float32)
 
     def images(self, view: Tensor) -> Tensor:
         """A batch's uint8 view as floats in [0, 1] on the device."""

@@ -29,9 +29,7 @@ class Recorder:
         for name in storage.sizes(folder.location):
             if name.startswith(EVENTS):
                 storage.remove(folder / name)
-        self.staging = (
-            tempfile.TemporaryDirectory(prefix="pacfno-") if storage.is_remote(folder.location) else None
-        )
+        self.staging = tempfile.TemporaryDirectory(prefix="pacfno-") if storage.is_remote(folder.location) else None
         self.local = Path(self.staging.name if self.staging else folder.location)
         if self.staging:
             (self.local / METRICS).write_text(text)
@@ -77,13 +75,11 @@ class Recorder:
 
     def _plot(self, line: dict[str, Any]) -> None:
         for key, value in keys.flatten(line).items():
-            if key != "step":
+            if key != "step" and not isinstance(value, str):
                 self.board.add_scalar(key.replace(".", "/"), value, line["step"])
 
     def _upload(self) -> None:
         if self.staging:
             self.uploaded = time.monotonic()
             for file in self.local.iterdir():
-                self.pending.append(
-                    self.writer.submit(storage.write, self.folder / file.name, file.read_bytes())
-                )
+                self.pending.append(self.writer.submit(storage.write, self.folder / file.name, file.read_bytes()))

@@ -50,21 +50,14 @@ def is_clean(row: Row) -> bool:
     return row["corruption"] is None and row["attack"] is None
 
 
-def add_relative(rows: list[Row], sizes: Mapping[str, int]) -> list[Row]:
-    """Relative accuracy is top-1 over the same model's clean top-1 at its own size."""
-    own = {
-        r["model"]: r["metrics"]["top1"] for r in rows if is_clean(r) and r["resolution"] == sizes[r["model"]]
-    }
-    for row in rows:
-        if reference := own.get(row["model"]):
-            row["metrics"]["relative"] = 100 * (row["metrics"]["top1"] / reference)
-    return rows
+def set_relative(row: Row, reference: float | None) -> None:
+    """Relative accuracy is top-1 over `reference`, the same model's clean top-1 at its own size."""
+    row["metrics"]["relative"] = 100 * (row["metrics"]["top1"] / reference) if reference else None
 
 
 def write_results(folder: RunFolder, results: dict[str, Any]) -> None:
     rows = [
-        {**{key: value for key, value in row.items() if key != "metrics"}, **row["metrics"]}
-        for row in results["rows"]
+        {**{key: value for key, value in row.items() if key != "metrics"}, **row["metrics"]} for row in results["rows"]
     ]
     storage.write(folder / "results.csv", to_csv(rows))
     storage.write(folder / RESULTS, json.dumps({"format_version": FORMAT_VERSION, **results}, indent=1))
@@ -84,9 +77,7 @@ def to_csv(rows: Iterable[Mapping[str, Any]]) -> str:
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet would run a name that starts like a formula."""
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
-    )
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
 
 
 def describe_data(shards: ShardSet, name: str, split: str) -> dict[str, Any]:

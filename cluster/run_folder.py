@@ -33,9 +33,7 @@ class RunFolder:
     def has(self, name: str) -> bool:
         return name in storage.sizes(self.location)
 
-    def claim(
-        self, identity: Mapping[str, Any], has_progress: bool, defaults: Mapping[str, Any] = {}
-    ) -> None:
+    def claim(self, identity: Mapping[str, Any], has_progress: bool, defaults: Mapping[str, Any] = {}) -> None:
         """Make the folder this run's, or refuse if it holds another's work.
 
         An attempt that left nothing of worth does not count. `defaults` stands for keys newer than the folder.

@@ -46,7 +46,5 @@ def plan_stages(config: Config, size: int, steps_per_epoch: int) -> tuple[Stage,
             stages.append(Stage(number, range(start, stop), resolutions, number == 2, own, steps_per_epoch))
             start = stop
     if not stages:
-        raise RunError(
-            "both stages have 0 epochs, so there is nothing to train; set stage1.epochs or stage2.epochs"
-        )
+        raise RunError("both stages have 0 epochs, so there is nothing to train; set stage1.epochs or stage2.epochs")
     return tuple(stages)

@@ -15,10 +15,14 @@ from pacfno.pretrained import Weights, fetch_weights, resize_baseline
 FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".onnx")
 
 
+def is_stored(name: str) -> bool:
+    """Whether `name` is a place, not a backbone's name."""
+    return "/" in name.removeprefix("torchvision/") or name.endswith(FILE_SUFFIXES) or Path(name).exists()
+
+
 def open_model(name: str) -> Classifier:
     """A run folder or a model file, local or on S3, or the Resize baseline of a backbone's name."""
-    looks_like_path = "/" in name.removeprefix("torchvision/") or name.endswith(FILE_SUFFIXES)
-    if not looks_like_path and not Path(name).exists():
+    if not is_stored(name):
         return resize_baseline(name)
     with _local_copy(name) as path:
         return saving.load(path)

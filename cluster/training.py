@@ -9,8 +9,10 @@ from cluster.config import Config
 from cluster.job import Job, claim_folder, model_name, plan_job, with_absolute_paths
 from cluster.placement import Placement, place
 from cluster.rank import Event
+from cluster.report.pages import write_training_report
 from cluster.run_folder import RunFolder
-from cluster.stored_models import starting_weights
+from cluster.stored_models import open_model, starting_weights
+from cluster.tables import training_table
 from data_shards.manifest import MANIFEST, ShardSet
 
 
@@ -32,8 +34,12 @@ def train(config: Config, shards: ShardSet) -> RunFolder:
             placement = place(capacity, config.workers, job.config.batch_size)
             with closing(launch_training(job, placement, capacity.private)) as events:
                 display.follow_training(events, job.steps, job.config.batch_size)
-    display.show_training_results(results.read_results(job.folder))
-    display.note(f"Model: {job.folder / run_folder.MODEL}")
+    summary = results.read_results(job.folder)
+    display.show_table(*training_table(summary))
+    if not job.folder.has(run_folder.REPORT):
+        write_training_report(job, summary, open_model(job.folder.location))
+    display.note(f"Model:  {job.folder / run_folder.MODEL}")
+    display.note(f"Report: {job.folder / run_folder.REPORT}")
     return job.folder
 
 

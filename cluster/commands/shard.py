@@ -24,9 +24,7 @@ class Options(Section):
 def main(argv: list[str]) -> None:
     with plain_errors("Interrupted. Run the same command again to carry on."):
         parser = keys.Parser("shard", __doc__, Options)
-        parser.add_argument(
-            "source", metavar="SOURCE", help="the data set as downloaded, or demo; never changed"
-        )
+        parser.add_argument("source", metavar="SOURCE", help="the data set as downloaded, or demo; never changed")
         parser.add_argument("out", metavar="OUT", help="a new folder, local or s3://")
         parser.add_argument("--layout", choices=LAYOUTS, help="needed only where two fit")
         named, values = parser.parse(argv)
@@ -37,7 +35,8 @@ def main(argv: list[str]) -> None:
         manifest = shards.manifest
         counts = ", ".join(f"{split.count:,} {name}" for name, split in manifest.splits.items())
         display.note(
-            f"{shards.location}: {counts} {'generated ' * manifest.generated}images in {len(manifest.classes):,} classes"
+            f"{shards.location}: {counts} {'generated ' * manifest.generated}images in "
+            f"{len(manifest.classes):,} classes"
         )
         for name, reason in manifest.skipped.items():
             display.note(f"Left out {name}: {reason}")

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private import ray_constants
@@ -39,10 +40,8 @@ def connect() -> Iterator[Capacity]:
     # Workers find the project even where it is only a checkout, and reach storage as this process does.
     paths = [PROJECT] if "site-packages" not in PROJECT else []
     inherited = {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}
-    inherited |= {
-        key: os.environ[key] for key in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3") if key in os.environ
-    }
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    inherited |= {key: os.environ[key] for key in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3") if key in os.environ}
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address := running_cluster():
         try:
             ray.init(address=address, runtime_env=_beside_the_jobs(inherited), **quiet)

@@ -19,7 +19,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.queue import Empty, Queue
 
 from cluster.errors import RunError
-from cluster.placement import Placement
+from cluster.placement import CPU_ALLOCATOR, Placement
 from cluster.rank import Event, Rank
 from cluster.ray_adapter.worker import FileRendezvous, Relay, work
 
@@ -30,12 +30,6 @@ TRAIN_SETTINGS = {
     # After losing a node, an elastic run first waits this long for its old size.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "5",
     "RAY_TRAIN_METRICS_ENABLED": "0",
-}
-# Without these, each large tensor of a CPU step is mapped, faulted in and unmapped anew.
-CPU_ALLOCATOR = {
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(2**32),
-    "MALLOC_TRIM_THRESHOLD_": str(2**33),
 }
 
 
@@ -125,6 +119,7 @@ def _waiting_for(placement: Placement) -> str:
     resource = placement.resource
     return (
         f"Waiting for {placement.least} workers with {placement.amount:g} {resource} each. The cluster has "
-        f"{ray.cluster_resources().get(resource, 0):g} {resource}s so far, {ray.available_resources().get(resource, 0):g} "
+        f"{ray.cluster_resources().get(resource, 0):g} {resource}s so far, "
+        f"{ray.available_resources().get(resource, 0):g} "
         "of them free; `ray status` shows what it is launching."
     )

@@ -59,7 +59,8 @@ def _check_shared(locations: Sequence[str]) -> None:
             storage.stamp(location)
         except MissingFile:
             raise RunError(
-                f"the node {ray.util.get_node_ip_address()} cannot see {location.rpartition('/')[0]}; on several nodes, "
+                f"the node {ray.util.get_node_ip_address()} cannot see {location.rpartition('/')[0]}; "
+                "on several nodes, "
                 "put --data, --out and PACFNO_STORAGE on S3 or on a disk that they share"
             ) from None
 
@@ -75,9 +76,7 @@ class Relay(ControllerCallback):
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         if type(current_state).__name__ == "RestartingState":
-            lines = [
-                line.strip() for line in str(current_state.training_failed_error).splitlines() if line.strip()
-            ]
+            lines = [line.strip() for line in str(current_state.training_failed_error).splitlines() if line.strip()]
             self._post({"kind": "restart", "text": lines[-1][:200]})
 
     def _post(self, event: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Speed, measured beside the peers. `python -m benchmarks --help` says how to run them."""

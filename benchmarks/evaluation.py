@@ -1,0 +1,46 @@
+"""An evaluation's clean pass, from shards to counts, beside the bare model on tensors in memory."""
+
+import tempfile
+from functools import partial
+
+import timm
+import torch
+
+from benchmarks.photos import photo_shards
+from benchmarks.timing import DEVICE, heading, in_turn, rate, row, speed_ratio
+from cluster.evaluation.config import EvaluationConfig
+from cluster.evaluation.measure import Measurer
+from cluster.evaluation.plan import plan_evaluation
+from cluster.rank import Rank
+from data_shards import storage
+from data_shards.parallel import usable_cores
+from pacfno.config import ModelConfig
+from pacfno.model import Classifier
+from pacfno.saving import to_bytes
+
+BATCH = 128 if DEVICE.type == "cuda" else 8
+
+
+@torch.no_grad()
+def infer(model: torch.nn.Module, count: int) -> None:
+    images = torch.randn(BATCH, 3, 224, 224, device=DEVICE).contiguous(memory_format=torch.channels_last)
+    for first in range(0, count, BATCH):
+        model(images[: count - first])
+
+
+def main() -> None:
+    heading("Evaluation of ResNet-18, float32", "Views/s", "Of the bare model")
+    bare = timm.create_model("resnet18").eval().to(DEVICE, memory_format=torch.channels_last)
+    with photo_shards() as shards, tempfile.TemporaryDirectory() as folder:
+        storage.write(f"{folder}/model.safetensors", to_bytes(Classifier(ModelConfig(front="resize"), shards.classes)))
+        for resolutions in ((224,), (32, 224)):
+            plan = plan_evaluation([folder], EvaluationConfig(out=f"{folder}/out", resolutions=resolutions), shards)
+            measurer = Measurer(plan, Rank(device=DEVICE, cores=usable_cores()))
+            views = shards.split("val").count * len(resolutions)
+            infer(bare, 2 * BATCH)
+            times = in_turn(
+                {"ours": partial(measurer.measure, "clean", "clean"), "bare": partial(infer, bare, views)}, 3, False
+            )
+            row(
+                f"At {' and '.join(map(str, resolutions))} px", rate(views, times["ours"]), speed_ratio(*times.values())
+            )

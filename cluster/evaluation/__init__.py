@@ -1,0 +1,1 @@
+"""How robust models are: accuracy by resolution, under corruptions and under attacks."""

@@ -1,0 +1,105 @@
+"""Every key of an evaluation. The docstrings are what `--help` shows."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
+
+from cluster.config import LoaderConfig, Precision, Resolution, Seed, Workers
+from data_shards.sources.imagenet_c import CORRUPTIONS, SEVERITIES
+from pacfno.config import Section
+from pacfno.errors import suggestion
+from pacfno.wavelets.filters import filter_bank
+
+PAPER_RESOLUTIONS = (28, 32, 56, 64, 112, 128)
+ATTACKS = ("fgsm", "ifgsm", "iterll", "rfgsm", "cw", "pgd")
+CORRUPTION_GROUPS = {
+    "all": CORRUPTIONS,
+    "noise": CORRUPTIONS[:3],
+    "blur": CORRUPTIONS[3:7],
+    "weather": CORRUPTIONS[7:11],
+    "digital": CORRUPTIONS[11:15],
+}
+
+
+def _expanded(names: tuple[str, ...], groups: dict[str, tuple[str, ...]], kind: str, chains: bool) -> tuple[str, ...]:
+    expanded = tuple(dict.fromkeys(one for name in names for one in groups.get(name, (name,))))
+    for link in (link for name in expanded for link in (name.split("+") if chains else [name])):
+        if link not in groups["all"]:
+            known = [*groups["all"], *groups]
+            raise ValueError(f"unknown {kind} {link!r}{suggestion(link, known)}; use {', '.join(known)}")
+    return expanded
+
+
+class EvaluationConfig(Section):
+    data: str = "demo"
+    """A shard set (folder or s3://), a source that `pacfno shard` reads, or demo."""
+    out: str | None = None
+    """The folder for the results, local or s3://; by default under PACFNO_STORAGE."""
+    split: Literal["val", "test"] = "val"
+    """val, or test where the data has both."""
+    resolutions: Annotated[tuple[Resolution, ...], Field(min_length=1)] | None = None
+    """By default 28, 32, 56, 64, 112, 128 and each model's own; attacks then use only the last."""
+    corruptions: tuple[str, ...] = ()
+    """ImageNet-C's names; the groups all, noise, blur, weather, digital; chains like fog+motion_blur."""
+    severities: Annotated[tuple[Annotated[int, Field(ge=1, le=5)], ...], Field(min_length=1)] = SEVERITIES
+    """Of 1 to 5."""
+    imagenet_c: str | None = None
+    """The published ImageNet-C folders, or their shards, to read the corruptions from."""
+    attacks: tuple[str, ...] = ()
+    """fgsm, ifgsm, iterll, rfgsm, cw, pgd, or all."""
+    epsilon: Annotated[float, Field(gt=0, le=255)] = 4
+    """The most that a sign-gradient attack changes a pixel, in levels of 255."""
+    attack_steps: PositiveInt | None = None
+    """Steps of the iterative attacks; by default 10, and 50 for cw."""
+    attack_source: str | None = None
+    """A model from which attacks are transferred; by default each model is attacked itself."""
+    denoise: bool = False
+    """Pass each image through wavelet denoising first."""
+    denoise_threshold: NonNegativeFloat = 0.1
+    """The soft threshold on the high bands."""
+    denoise_wavelet: str = "haar"
+    """The denoising wavelet."""
+    seed: Seed = 0
+    """Decides the corruptions' and the attacks' noise."""
+    precision: Precision = "fp32"
+    """fp32, bf16, fp16 or auto. Attacks are always made in fp32."""
+    workers: Workers = None
+    """Ray workers; by default every GPU, and no Ray at all on one machine with at most one."""
+    batch_size: PositiveInt | None = None
+    """Images at a time on each worker; by default 128 on a GPU and 8 on a CPU."""
+    loader: LoaderConfig = LoaderConfig()
+
+    @field_validator("corruptions")
+    @classmethod
+    def _known_corruptions(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return _expanded(names, CORRUPTION_GROUPS, "corruption", chains=True)
+
+    @field_validator("attacks")
+    @classmethod
+    def _known_attacks(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return _expanded(names, {"all": ATTACKS}, "attack", chains=False)
+
+    @field_validator("resolutions", "severities")
+    @classmethod
+    def _each_once(cls, values: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return values and tuple(sorted(set(values)))
+
+    @field_validator("denoise_wavelet")
+    @classmethod
+    def _known_wavelet(cls, name: str) -> str:
+        filter_bank(name)
+        return name
+
+
+# These may change when an evaluation is carried on, or added to, in the same folder.
+OPERATIONAL = {
+    "data",
+    "out",
+    "imagenet_c",
+    "corruptions",
+    "attacks",
+    "attack_source",
+    "workers",
+    "batch_size",
+    "loader",
+}

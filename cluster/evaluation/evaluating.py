@@ -1,0 +1,70 @@
+"""An evaluation from the side of the process that starts it: check, launch, follow, report."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+
+import torch
+
+from cluster import display, results
+from cluster.evaluation import measure
+from cluster.evaluation.config import EvaluationConfig
+from cluster.evaluation.plan import Plan, plan_evaluation
+from cluster.placement import place
+from cluster.rank import Event, Rank
+from cluster.report.pages import write_evaluation_report
+from cluster.run_folder import IDENTITY, REPORT, RunFolder
+from cluster.tables import evaluation_tables
+from data_shards.manifest import MANIFEST, ShardSet
+from data_shards.parallel import usable_cores
+
+RETRIES = 3
+
+
+def evaluate(models: Sequence[str], config: EvaluationConfig, shards: ShardSet) -> RunFolder:
+    """Measure whatever the output folder does not hold yet."""
+    plan = plan_evaluation(models, config, shards)
+    if {name for _, name in plan.passes} - set(measure.saved_results(plan)["finished"]):
+        follower = _Follower(len(plan.passes))
+        with follower.status.bar:
+            _run(plan, follower)
+    summary = results.read_results(plan.folder)
+    for table in evaluation_tables(summary):
+        display.show_table(*table)
+    write_evaluation_report(plan, summary)
+    display.note(f"Report: {plan.folder / REPORT}")
+    return plan.folder
+
+
+class _Follower:
+    def __init__(self, passes: int) -> None:
+        self.status, self.passes, self.number, self.name = display.Status(passes), passes, 0, ""
+
+    def __call__(self, event: Event) -> None:
+        if event["kind"] == "pass":
+            self.number, self.name = event["number"], event["name"]
+        elif event["kind"] == "images":
+            text = f"{self.name} ({self.number + 1} of {self.passes})  {event['done']:,}/{event['count']:,} images"
+            self.status.update(text, self.number + event["done"] / event["count"])
+        else:
+            self.status.other(event)
+
+
+def _run(plan: Plan, follower: _Follower) -> None:
+    from cluster.ray_adapter.connection import connect, running_cluster
+
+    workers, gpus = plan.config.workers, torch.cuda.device_count()
+    if not running_cluster() and (workers or max(gpus, 1)) == 1:
+        device = torch.device("cuda" if gpus else "cpu")
+        return measure.evaluate(plan, Rank(device=device, cores=usable_cores(), deliver=follower))
+    from cluster.ray_adapter.launch import launch
+
+    shared = [
+        plan.folder / IDENTITY,
+        *(shards.locate(MANIFEST) for shards in (plan.shards, plan.published) if shards),
+    ]
+    with connect() as capacity:
+        placement = place(capacity, workers, limit=max(split.count for split in plan.shards.manifest.splits.values()))
+        with closing(launch(partial(measure.evaluate, plan), placement, shared, RETRIES, capacity.private)) as events:
+            for event in events:
+                follower(event)

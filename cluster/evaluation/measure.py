@@ -1,0 +1,166 @@
+"""An evaluation as each rank runs it: passes over the images, each of which ends in rows."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cluster import results
+from cluster.classification import tally
+from cluster.evaluation.corruption_errors import corruption_errors
+from cluster.evaluation.plan import Contestant, Plan
+from cluster.rank import Rank
+from cluster.run_folder import RESULTS
+from data_shards.corruptions import CorruptedViews
+from data_shards.loader import Batch, ShardLoader
+from data_shards.manifest import ShardSet
+from data_shards.sources.imagenet_c import split_name
+from pacfno import cost
+from pacfno.attacks import create_attack
+from pacfno.backbones import imagenet_synsets
+
+
+def saved_results(plan: Plan) -> dict[str, Any]:
+    """What an earlier attempt finished, or results with no rows yet."""
+    if plan.folder.has(RESULTS):
+        return results.read_results(plan.folder)
+    config = plan.config
+    return {
+        "data": results.describe_data(plan.shards, config.data, config.split),
+        "precision": config.precision,
+        "seed": config.seed,
+        "corruption_source": "published" if plan.published else "generated",
+        "denoising": {"wavelet": config.denoise_wavelet, "threshold": config.denoise_threshold}
+        if config.denoise
+        else None,
+        "finished": [],
+        "models": {},
+        "attacks": {},
+        "corruption_errors": [],
+        "rows": [],
+    }
+
+
+def evaluate(plan: Plan, rank: Rank) -> None:
+    summary, measurer = saved_results(plan), Measurer(plan, rank)
+    for number, (kind, name) in enumerate(plan.passes):
+        if name in summary["finished"]:
+            continue
+        rank.send("pass", name=name, number=number)
+        rows = measurer.measure(kind, name)
+        if rank.index == 0:
+            summary["models"] = summary["models"] or {c.name: measurer.costs(c) for c in plan.contestants}
+            _add(summary, plan, kind, name, rows)
+            results.write_results(plan.folder, summary)
+
+
+class Measurer:
+    def __init__(self, plan: Plan, rank: Rank) -> None:
+        self.plan, self.config, self.rank = plan, plan.config, rank
+        for contestant in filter(None, (*plan.contestants, plan.source)):
+            contestant.to(rank.device)
+
+    def measure(self, kind: str, name: str) -> list[results.Row]:
+        rank, plan = self.rank, self.plan
+        severities = self.config.severities if kind == "corruption" else (None,)
+        # Relative accuracy needs each model's clean score at its own size, asked for or not.
+        wanted = {c: {*plan.resolutions(c, kind), *[c.model.size] * (kind == "clean")} for c in plan.contestants}
+        resolutions = sorted(set().union(*wanted.values()))
+        cells = [(c, s, r) for c in plan.contestants for s in severities for r in sorted(wanted[c])]
+        tallies = torch.zeros(len(cells), 3, dtype=torch.int64, device=rank.device)
+        for batch in self.batches(kind, name, resolutions):
+            targets = batch.targets.to(rank.device, non_blocking=True)
+            for (severity, resolution), view in batch.views.items():
+                images = rank.images(view)
+                if kind == "attack" and plan.source:
+                    images = self.attacked(name, plan.source, images, targets, batch.indices)
+                for contestant in (c for c in plan.contestants if resolution in wanted[c]):
+                    white_box = kind == "attack" and not plan.source
+                    seen = self.attacked(name, contestant, images, targets, batch.indices) if white_box else images
+                    with torch.no_grad(), rank.autocast(self.config.precision):
+                        tallies[cells.index((contestant, severity, resolution))] += tally(contestant(seen), targets)
+        corruption, attack = name if kind == "corruption" else None, name if kind == "attack" else None
+        counted = zip(cells, rank.sum(tallies).tolist(), strict=True)
+        return [results.make_row(c.name, r, own, corruption, s, attack) for (c, s, r), own in counted]
+
+    def batches(self, kind: str, name: str, resolutions: list[int]) -> Iterator[Batch]:
+        """Views are keyed (severity, resolution), and targets count in the classes of the plan's data."""
+        plan, config = self.plan, self.config
+        if kind == "corruption" and not plan.published:
+            # Corruptions cost more than decoding, so they get a process for each core even beside a CPU model.
+            loader = self.loader(plan.shards, config.split, resolutions, self.rank.cores * (self.rank.cores > 1))
+            yield from self.counted(
+                loader, loader.viewed(CorruptedViews(name, config.severities, resolutions, config.seed))
+            )
+            return
+        shards = plan.published if plan.published and kind == "corruption" else plan.shards
+        labels = torch.tensor([plan.shards.classes.index(own) for own in shards.classes])
+        for severity in config.severities if kind == "corruption" else (None,):
+            loader = self.loader(shards, split_name(name, severity) if severity else config.split, resolutions)
+            for batch in self.counted(loader, loader.epoch()):
+                yield Batch(
+                    {(severity, r): view for r, view in batch.views.items()},
+                    labels[batch.targets],
+                    batch.indices,
+                )
+
+    def loader(self, shards: ShardSet, split: str, resolutions: list[int], processes: int | None = None) -> ShardLoader:
+        rank, config = self.rank, self.config
+        on_gpu = rank.device.type == "cuda"
+        return ShardLoader(
+            shards,
+            split,
+            rank.count * (config.batch_size or (128 if on_gpu else 8)),
+            resolutions,
+            rank=rank.index,
+            world_size=rank.count,
+            workers=rank.loader_processes(processes if config.loader.processes is None else config.loader.processes),
+            cache_bytes=int(config.loader.cache_gb * 1e9),
+            pin_memory=on_gpu,
+        )
+
+    def counted(self, loader: ShardLoader, batches: Iterator[Batch]) -> Iterator[Batch]:
+        done = 0
+        for batch in batches:
+            yield batch
+            done += len(batch.targets)
+            self.rank.send("images", done=min(done * self.rank.count, loader.count), count=loader.count)
+
+    def attacked(self, name: str, model: Contestant, images: Tensor, targets: Tensor, indices: Tensor) -> Tensor:
+        # Each image has noise of its own, so that the result does not depend on the number of workers.
+        generators = (torch.Generator().manual_seed(hash((self.config.seed, index))) for index in indices.tolist())
+        noise = torch.stack([torch.rand(images.shape[1:], generator=generator) for generator in generators])
+        attack = create_attack(name, self.config.epsilon / 255, self.config.attack_steps)
+        return attack(model, images, targets, 2 * noise.to(images.device) - 1)
+
+    def costs(self, contestant: Contestant) -> dict[str, Any]:
+        device = self.rank.device
+        images = {str(r): torch.rand(1, 3, r, r, device=device) for r in self.plan.resolutions(contestant, "clean")}
+        with self.rank.autocast(self.config.precision):
+            return {
+                "size": contestant.model.size,
+                "parameters": sum(parameter.numel() for parameter in contestant.parameters()),
+                "gflops": {r: cost.operations(contestant, image) / 1e9 for r, image in images.items()},
+                "latency_ms": {r: cost.latency(contestant, image) * 1e3 for r, image in images.items()},
+                "device": torch.cuda.get_device_name(device)
+                if device.type == "cuda"
+                else f"{torch.get_num_threads()} CPU threads",
+            }
+
+
+def _add(summary: dict[str, Any], plan: Plan, kind: str, name: str, rows: list[results.Row]) -> None:
+    config, models = plan.config, summary["models"]
+    for row in rows:
+        if kind == "clean" and row["resolution"] == models[row["model"]]["size"]:
+            models[row["model"]]["top1"] = row["metrics"]["top1"]
+    for row in rows:
+        results.set_relative(row, models[row["model"]].get("top1"))
+    summary["rows"] += [row for row in rows if not config.resolutions or row["resolution"] in config.resolutions]
+    summary["finished"].append(name)
+    if kind == "attack":
+        strengths = asdict(create_attack(name, config.epsilon / 255, config.attack_steps))
+        summary["attacks"][name] = {**strengths, "source": plan.source and plan.source.name}
+    if set(plan.shards.classes) == set(imagenet_synsets(1000) or ()):
+        summary["corruption_errors"] = corruption_errors(summary["rows"])

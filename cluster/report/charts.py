@@ -1,0 +1,82 @@
+"""Figures of results."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cluster.report.document import Plate, canvas, plate, styled
+from cluster.results import Row
+from cluster.tables import mean_over_severities
+
+
+@styled
+def accuracy_by_resolution(curves: Mapping[str, list[Row]]) -> Plate | None:
+    if not any(curves.values()):
+        return None
+    figure, (axes,) = canvas(7.5, 3.6)
+    lines = []
+    for rows in curves.values():
+        resolutions = [row["resolution"] for row in rows]
+        top1, low, high = ([row["metrics"][key] for row in rows] for key in ("top1", "top1_low", "top1_high"))
+        lines += axes.plot(resolutions, top1, marker="o", markersize=4)
+        axes.fill_between(resolutions, low, high, alpha=0.15, color=lines[-1].get_color(), linewidth=0)
+    ticks = sorted({row["resolution"] for rows in curves.values() for row in rows})
+    axes.set(xscale="log", xlabel="resolution (px)", ylabel="top-1 (%)")
+    axes.set_xticks(ticks, list(map(str, ticks)))
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+    axes.legend(lines, list(curves), loc="best")
+    return plate("Accuracy against resolution", "Bands are 95% intervals for the sampling of the images.", figure)
+
+
+@styled
+def corruption_heat_map(rows: list[Row], model: str) -> Plate | None:
+    scores = {key[1:]: top1 for key, top1 in mean_over_severities(rows).items() if key[0] == model}
+    if not scores:
+        return None
+    names, resolutions = list(dict.fromkeys(name for name, _ in scores)), sorted({r for _, r in scores})
+    grid = np.array([[scores[name, r] for r in resolutions] for name in names])
+    figure, (axes,) = canvas(2.2 + 0.7 * len(resolutions), 0.7 + 0.3 * len(names))
+    axes.imshow(grid, vmin=0, vmax=100, cmap="viridis", aspect="auto")
+    axes.set_xticks(range(len(resolutions)), [f"{r} px" for r in resolutions])
+    axes.set_yticks(range(len(names)), names)
+    for (row, column), top1 in np.ndenumerate(grid):
+        axes.text(column, row, f"{top1:.1f}", ha="center", va="center", color="white" if top1 < 55 else "black")
+    return plate(f"Corruption by resolution: {model}", "Top-1 (%), as the mean over the severities.", figure)
+
+
+@styled
+def training_curves(metrics: list[dict[str, Any]]) -> Plate | None:
+    if not metrics:
+        return None
+    figure, panels = canvas(10, 2.7, columns=4)
+    for axes, key, label in zip(
+        panels,
+        ("loss", "lr", "images_per_second"),
+        ("loss", "learning rate", "images a second"),
+        strict=False,
+    ):
+        for stage in sorted({line["stage"] for line in metrics}):
+            own = [line for line in metrics if line["stage"] == stage]
+            axes.plot(
+                [line["step"] for line in own],
+                [line[key] for line in own],
+                ".-",
+                markersize=3,
+                label=f"stage {stage}",
+            )
+        axes.set(xlabel="step", title=label, ylim=(0, None))
+    validated = [line for line in metrics if "top1" in line]
+    for resolution in validated[-1]["top1"] if validated else ():
+        panels[3].plot(
+            [line["step"] for line in validated],
+            [line["top1"][resolution] for line in validated],
+            "o-",
+            markersize=3,
+            label=f"{resolution} px",
+        )
+    panels[3].set(xlabel="step", title="validation top-1 (%)")
+    panels[0].legend()
+    panels[3].legend()
+    return plate("Training", "The loss is the mean since the point before.", figure)

@@ -1,0 +1,57 @@
+"""Figures and tables into one HTML file."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from cluster.tables import Table
+from data_shards import storage
+
+DPI = 150
+CSS_PIXELS_PER_INCH = 96
+
+# Users' names stay text: "$5 or $10" is no formula.
+styled = matplotlib.rc_context(
+    {
+        "text.parse_math": False,
+        "font.size": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "legend.frameon": False,
+    }
+)
+
+
+class Plate(NamedTuple):
+    """A finished figure."""
+
+    title: str
+    caption: str
+    png: bytes
+    width: int
+
+
+def canvas(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple[Figure, Any]:
+    """A figure, sized in inches, and its axes as a flat array."""
+    figure = Figure((width, height), layout="constrained")
+    return figure, np.ravel(figure.subplots(rows, columns))
+
+
+def plate(title: str, caption: str, figure: Figure) -> Plate:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=DPI)
+    return Plate(title, caption, file.getvalue(), round(figure.get_figwidth() * CSS_PIXELS_PER_INCH))
+
+
+def write_page(location: str, title: str, summary: str, parts: Sequence[Plate | Table | None]) -> None:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
+    storage.write(location, template.render(title=title, summary=summary, parts=[part for part in parts if part]))

@@ -1,0 +1,106 @@
+"""What the reports of a training run and of an evaluation hold."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from cluster import keys, tables
+from cluster.job import Job, model_name
+from cluster.report import charts, pictures
+from cluster.report.document import Plate, write_page
+from cluster.results import is_clean
+from cluster.run_folder import REPORT
+from data_shards.corruptions import CROP, CorruptedViews
+from data_shards.loader import Batch, ShardLoader
+from data_shards.manifest import ShardSet
+from data_shards.sources.imagenet_c import split_name
+from pacfno.model import Classifier
+
+if TYPE_CHECKING:
+    from cluster.evaluation.plan import Plan
+
+SAMPLES = 3
+CORRUPTIONS_IN_A_ROW = 7
+
+
+def write_training_report(job: Job, results: dict[str, Any], model: Classifier) -> None:
+    name = model_name(job.config)
+    curves = {v["milestone"]: v["rows"] for v in results["validations"] if v["milestone"]}
+    # Reports get shared, and paths are of no use to others.
+    config = keys.values_of(job.config) | {
+        "data": results["data"]["name"],
+        "model.pretrained": bool(job.config.model.pretrained),
+    }
+    parts = [
+        charts.accuracy_by_resolution(curves),
+        tables.training_table(results),
+        tables.clean_table(results),
+        charts.training_curves(job.folder.metrics()),
+        *_samples(job.shards, "val", job.resolutions, {name: model}),
+        tables.Table(
+            "Configuration",
+            ["key", "value"],
+            [[key, str(value)] for key, value in config.items() if key != "out"],
+        ),
+    ]
+    summary = (
+        f"Trained on {results['images_seen']:,} images in {job.steps:,} steps, and measured on "
+        f"{tables.data_caption(results)}."
+    )
+    write_page(job.folder / REPORT, name, summary, parts)
+
+
+def write_evaluation_report(plan: "Plan", results: dict[str, Any]) -> None:
+    rows, config = results["rows"], plan.config
+    models = {contestant.name: contestant.model.cpu() for contestant in plan.contestants}
+    split = config.split if plan.has_clean else next(iter(plan.shards.manifest.splits))
+    parts = [
+        charts.accuracy_by_resolution(
+            {name: [row for row in rows if row["model"] == name and is_clean(row)] for name in models}
+        ),
+        *(charts.corruption_heat_map(rows, name) for name in models),
+        *tables.evaluation_tables(results),
+        *_samples(plan.shards, split, sorted({row["resolution"] for row in rows}), models),
+        *_corrupted_samples(plan),
+        tables.severity_table(results) if any(row["corruption"] for row in rows) else None,
+    ]
+    summary = f"Measured in {results['precision']} on {tables.data_caption(results)}."
+    if denoising := results["denoising"]:
+        summary += f" Images were denoised with {denoising['wavelet']} at a threshold of {denoising['threshold']}."
+    write_page(plan.folder / REPORT, ", ".join(models), summary, parts)
+
+
+def _classes(shards: ShardSet, batch: Batch) -> list[str]:
+    return [shards.classes[label] for label in batch.targets.tolist()]
+
+
+def _samples(
+    shards: ShardSet, split: str, resolutions: Sequence[int], models: Mapping[str, Classifier]
+) -> list[Plate | None]:
+    sizes = sorted({*resolutions, *(model.size for model in models.values())})
+    batch = next(ShardLoader(shards, split, SAMPLES, sizes).epoch())
+    classes = _classes(shards, batch)
+    plates: list[Plate | None] = [pictures.views_grid({r: batch.views[r] for r in resolutions}, classes)]
+    for name, model in models.items():
+        plates += [
+            pictures.branch_responses(name, model),
+            pictures.noise_in_features(name, model, batch.views[model.size], classes),
+        ]
+    return plates
+
+
+def _corrupted_samples(plan: "Plan") -> list[Plate]:
+    config, plates = plan.config, []
+    severity = config.severities[len(config.severities) // 2]
+    for first in range(0, len(config.corruptions), CORRUPTIONS_IN_A_ROW):
+        columns = {}
+        for name in config.corruptions[first : first + CORRUPTIONS_IN_A_ROW]:
+            if plan.published:
+                batch = next(ShardLoader(plan.published, split_name(name, severity), 1, [CROP]).epoch())
+            else:
+                viewer = CorruptedViews(name, [severity], [CROP], config.seed)
+                batch = next(ShardLoader(plan.shards, config.split, 1, [CROP]).viewed(viewer))
+            (columns[name],) = batch.views.values()
+        plates.append(
+            pictures.image_grid(f"Corruptions at severity {severity}", "Before the image is reduced.", columns, [""])
+        )
+    return plates

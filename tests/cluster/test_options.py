@@ -1,0 +1,140 @@
+import re
+from importlib import import_module
+
+import pytest
+
+from cluster import recipes, train
+from cluster.config import Config
+from cluster.errors import RunError
+from cluster.keys import Parser
+from cluster.placement import Capacity, Placement, place
+from cluster.ray_adapter import connection
+from pacfno.cli import COMMANDS
+from tests.making import put
+
+
+def configured(line, recipe="demo"):
+    return recipes.configure(recipe, Parser("train", "", Config).parse(line.split())[1])
+
+
+def test_values_as_people_type_them():
+    config = configured(
+        "--out 2024 --workers [1, 4] --resolutions 32 64 --stage1.lr=1e-2 --model.wavelet null "
+        "--sync_batchnorm --compile False"
+    )
+    assert (config.out, config.workers, config.resolutions, config.stage1.lr) == ("2024", (1, 4), (32, 64), 0.01)
+    assert (config.model.wavelet, config.sync_batchnorm, config.compile) == (None, True, False)
+    config = configured("--workers 2 --resolutions 16 --model.pretrained runs/a")
+    assert (config.workers, config.resolutions, config.model.pretrained) == (2, (16,), "runs/a")
+    assert configured("--resolutions [] --model.pretrained false").resolutions == ()
+
+
+@pytest.mark.parametrize("name", recipes.SHIPPED)
+def test_every_recipe_trains_for_some_epochs(name):
+    config = recipes.configure(name, {})
+    assert config.stage1.epochs + config.stage2.epochs > 0
+
+
+def test_the_default_recipe_suits_the_data():
+    assert (
+        not recipes.configure(None, {}).model.pretrained and recipes.configure(None, {"data": "mine"}).model.pretrained
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_builds_on_others_however_it_was_saved(tmp_path, encoding):
+    put(tmp_path / "a.yaml", "base: finetune\nseed: 4\n")
+    text = "# größer\r\n\r\nbase: a.yaml\r\nstage2:\r\n  lr: 3e-4\r\nmodel.wavelet: haar\r\n"
+    config = configured("--batch_size 7", str(put(tmp_path / "b.yaml", text.encode(encoding))))
+    assert (config.seed, config.stage2.lr, config.stage2.epochs, config.model.wavelet, config.batch_size) == (
+        4,
+        3e-4,
+        4,
+        "haar",
+        7,
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("model:\n  brnches: 3", r"unknown key model\.brnches in \S+r\.yaml \(did you mean model\.branches"),
+        ("stage1: {lr: 1}\nstage1: {epochs: 2}", "line 2 .* stage1 is given twice"),
+        ("model:\n\tsize: 3", "line 2 .* not valid YAML"),
+        ("# é".encode("cp1252"), "not UTF-8"),
+        ("", "key: value"),
+        ("base: r.yaml", "its own base"),
+        ("stage1:\n  lr: 0,001", "stage1.lr cannot be '0,001'"),
+    ],
+)
+def test_a_recipes_mistakes_are_named(tmp_path, content, words):
+    with pytest.raises(RunError, match=words):
+        recipes.configure(str(put(tmp_path / "r.yaml", content)), {})
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--model.brnches 2", "did you mean --model.branches"),
+        ("--model.wavelet ch9.9", "unknown wavelet 'ch9.9'"),
+        ("--model.backbone resnet81", "unknown backbone 'resnet81'"),
+        ("--model.backbone test_vit --model.wavelet haar", "cannot make a WaveCNet"),
+        ("--model.backbone inception_v3", "does not run at 64 px"),
+        ("--model.pretrained /absent/run", "no model at /absent/run"),
+        ("--model.backbone resnet34.tv_in1k --model.pretrained true", "cannot fetch the published weights"),
+        ("--recipe fintune", "unknown recipe 'fintune' (did you mean finetune"),
+        ("--data /absent", "/absent does not exist"),
+        ("--data gs://bucket/set", "give a local path or an s3:// URL"),
+        ("--batch_size 2 --workers 3", "a batch of 2 is too small for 3 workers"),
+        ("--batch_size many", "batch_size cannot be 'many'"),
+        ("--stage1.lr nan", "stage1.lr cannot be"),
+        ("--workers [4,2]", "the least number of workers comes first"),
+        ("--stage1.epochs 0 --stage2.epochs 0", "nothing to train"),
+        ("--model.front resize --stage2.backbone_lr 0", "nothing would learn in stage 2"),
+        ("--out /proc/run", "cannot write /proc/run"),
+    ],
+)
+def test_a_mistake_is_one_line_before_ray_starts(shards, monkeypatch, line, words):
+    monkeypatch.setattr(connection, "connect", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(SystemExit, match=re.escape(words)) as exit:
+        train.main(["--recipe", "demo", "--data", shards.location, *line.split()])
+    assert exit.value.code.startswith("error: ") and "\n" not in exit.value.code
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        import_module(COMMANDS[command][0]).main(["--help"])
+    assert capsys.readouterr().out.startswith(f"usage: pacfno {command}")
+
+
+HEAD, GPU_NODE = {"CPU": 8}, {"CPU": 48, "GPU": 4}
+
+
+@pytest.mark.parametrize(
+    ("capacity", "workers", "expected"),
+    [
+        (Capacity([HEAD, GPU_NODE, GPU_NODE]), None, (8, 8, "GPU", 1)),
+        (Capacity([HEAD], {"GPU": 16, "CPU": 192}), None, (1, 1, "GPU", 1)),
+        (Capacity([HEAD], {"GPU": 16}), (4, 500), (4, 64, "GPU", 1)),
+        (Capacity([HEAD], private=True), None, (2, 2, "CPU", 4)),
+        (Capacity([HEAD, {"CPU": 2}, HEAD]), None, (3, 3, "CPU", 4)),
+        (Capacity([{"CPU": 2}], private=True), 3, (3, 3, "CPU", 0.5)),
+    ],
+)
+def test_placement(capacity, workers, expected):
+    assert place(capacity, workers, limit=64) == Placement(*expected)
+
+
+@pytest.mark.parametrize("capacity", [Capacity([HEAD, GPU_NODE]), Capacity([HEAD], {"GPU": 4})])
+def test_too_many_workers_are_refused_with_both_numbers(capacity):
+    with pytest.raises(RunError, match=r"5 workers need 5 GPUs, and the cluster has (at most )?4"):
+        place(capacity, 5, limit=64)
+
+
+def test_an_address_that_a_killed_ray_left_is_not_joined(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS")
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    put(tmp_path / "ray/ray_current_cluster", "127.0.0.1:9")
+    assert connection.running_cluster() is None

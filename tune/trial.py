@@ -1,0 +1,96 @@
+"""One trial: a Ray Train run of the one loop, which reports to Tune at each rung."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from ray import tune
+
+from cluster import keys, results
+from cluster.config import Config
+from cluster.errors import MISTAKES
+from cluster.job import Job, claim_folder, plan_job
+from cluster.placement import Placement
+from cluster.run_folder import MODEL, RunFolder
+from cluster.training import launch_training
+from data_shards.manifest import ShardSet
+from pacfno.pretrained import Weights
+from tune.space import WEIGHT_KEYS
+
+# A rung counts quarters of the last stage. Trials are compared after one and after two.
+PRUNING_RUNGS = (1, 2)
+LAST_RUNG = 4
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all trials have in common, made once."""
+
+    config: Config
+    shards: ShardSet
+    folder: RunFolder
+    weights: dict[tuple[Any, ...], Weights | None]  # by the values of WEIGHT_KEYS
+    resolutions: tuple[int, ...]  # of the objective, whichever a trial trains at
+    placement: Placement
+    private: bool
+
+
+def trial_folder(sweep: RunFolder, number: int) -> RunFolder:
+    return RunFolder(sweep / f"trials/{number:03d}")
+
+
+def run_trial(proposal: dict[str, Any], shared: Shared) -> None:
+    """A failure is reported, not raised, so that it has a cause and the sweep goes on."""
+    try:
+        job = _plan(proposal, shared)
+        if not job.folder.has(MODEL):
+            _train(job, shared)
+        final = {
+            "rung": LAST_RUNG,
+            "objective": _objective(results.read_results(job.folder)["rows"]),
+            "progress": 1.0,
+        }
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        final = {"cause": lines[0 if isinstance(error, MISTAKES) else -1]}
+    tune.report(final | {"done": True})
+
+
+def rungs(job: Job, recipe: Config) -> dict[int, int]:
+    """Steps taken -> rung. None comes before stage 2, which is what teaches the low resolutions."""
+    last = job.stages[-1]
+    if last.number == 1 and recipe.stage2.epochs:  # its rivals have a stage 2, so it is compared only at the end
+        return {}
+    steps = {last.steps.start + math.ceil(len(last.steps) * rung / LAST_RUNG): rung for rung in PRUNING_RUNGS}
+    return {taken: rung for taken, rung in steps.items() if taken < job.steps}
+
+
+def _plan(proposal: dict[str, Any], shared: Shared) -> Job:
+    values = keys.values_of(shared.config) | proposal["values"]
+    config = keys.build(Config, values | {"out": trial_folder(shared.folder, proposal["number"]).location})
+    job = plan_job(config, shared.shards, shared.weights[tuple(values[key] for key in WEIGHT_KEYS)], lambda note: None)
+    claim_folder(job.folder, config, shared.shards)
+    return replace(job, resolutions=shared.resolutions, validate_at=frozenset([*rungs(job, shared.config), job.steps]))
+
+
+def _train(job: Job, shared: Shared) -> None:
+    at = rungs(job, shared.config)
+    # If the trial is pruned, `report` raises SystemExit, and closing the events frees its workers.
+    with closing(launch_training(job, shared.placement, shared.private)) as events:
+        for event in events:
+            if event["kind"] == "validation" and event["step"] in at:
+                # With no stage 2, only accuracy at the full size says how training is going.
+                rows = event["rows"] if job.stages[-1].number == 2 else event["rows"][-1:]
+                tune.report(
+                    {
+                        "rung": at[event["step"]],
+                        "objective": _objective(rows),
+                        "progress": event["step"] / job.steps,
+                    }
+                )
+
+
+def _objective(rows: list[results.Row]) -> float:
+    return fmean(row["metrics"]["top1"] for row in rows)
