@@ -40,13 +40,17 @@ available_node_types:
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}
 
+# The code alone. `ray up` reads every byte under a mount, and a checkout also holds .venv, and often data.
 file_mounts:
-  ~/pacfno: .
+  ~/pacfno/pacfno: pacfno
+  ~/pacfno/data_shards: data_shards
+  ~/pacfno/cluster: cluster
+  ~/pacfno/tune: tune
+  ~/pacfno/pyproject.toml: pyproject.toml
+  ~/pacfno/README.md: README.md
   ~/.ray/auth_token: ~/.ray/auth_token  # from `ray get-auth-token --generate`
 
-# Shards and runs that lie in the checkout stay behind.
-rsync_exclude: ["**/.git"]
-rsync_filter: [.gitignore, .rayignore]
+rsync_exclude: [__pycache__]
 
 setup_commands:
   - echo 'export PACFNO_STORAGE=s3://YOUR-BUCKET/pacfno' > ~/pacfno.env  # EDIT: the bucket

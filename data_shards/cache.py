@@ -4,7 +4,6 @@ Every epoch reads in a new order, so evicting a chunk for another gains nothing.
 keeps a fixed part of the set, the first that fits the limit, and processes need not coordinate.
 """
 
-import os
 import shutil
 import threading
 from contextlib import suppress
@@ -21,7 +20,7 @@ _fetching = [threading.Lock() for _ in range(257)]  # so that a process's thread
 
 class NodeCache:
     def __init__(self, shard_set: ShardSet, limit_bytes: int) -> None:
-        root = Path(os.environ.get("PACFNO_CACHE") or "~/.cache/pacfno").expanduser() / "shard-chunks"
+        root = storage.node_folder("shard-chunks")
         self.folder = root / shard_set.identity
         self.shards: dict[str, tuple[int, int]] = {}  # location -> (number, bytes kept)
         room = limit_bytes

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -88,11 +87,7 @@ def _make(
     layout: str | None = None,
 ) -> ShardSet:
     # Two runs that start together on the same new data take turns. The system frees the lock of a dead process.
-    lock = Path(
-        tempfile.gettempdir(),
-        f"pacfno-{os.getuid()}-{hashlib.sha256(os.fsencode(out)).hexdigest()[:16]}.lock",
-    )
-    with FileLock(lock):
+    with FileLock(storage.node_folder("locks") / hashlib.sha256(os.fsencode(out)).hexdigest()[:16]):
         present = {name for name in storage.sizes(out) if not name.startswith(".")}
         same = ORIGIN in present and storage.read(storage.join(out, ORIGIN)).decode() == origin
         if MANIFEST in present and same:

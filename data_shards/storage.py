@@ -39,6 +39,11 @@ def home(*names: str) -> str:
     return join(absolute(os.environ.get("PACFNO_STORAGE") or "~/.pacfno"), *names)
 
 
+def node_folder(name: str) -> Path:
+    """For what belongs to this machine alone, and may be deleted: under PACFNO_CACHE, or ~/.cache/pacfno."""
+    return Path(os.environ.get("PACFNO_CACHE") or "~/.cache/pacfno").expanduser() / name
+
+
 def read(location: str, start: int = 0, length: int | None = None) -> bytes:
     """A file, or a range of it. A range past the end comes back short."""
     return b"".join(_backend(location).pieces(location, start, length))

@@ -43,6 +43,7 @@ def trial_folder(sweep: RunFolder, number: int) -> RunFolder:
 
 def run_trial(proposal: dict[str, Any], shared: Shared) -> None:
     """A failure is reported, not raised, so that it has a cause and the sweep goes on."""
+    final: dict[str, Any]
     try:
         job = _plan(proposal, shared)
         if not job.folder.has(MODEL):

@@ -5,6 +5,7 @@ An instance is a loopback address with a home folder and a PID namespace of its 
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ export HOME={base}/nodes/$NODE_IP
 (
   flock 9
   if [ ! -d $HOME ]; then
-    cp -r {base}/image $HOME
+    mkdir -p {base}/nodes && cp -r {base}/image $HOME
     unshare --pid --fork --mount-proc bash -c 'while :; do sleep 5; done' </dev/null >/dev/null 2>&1 9>&- &
     until read -d ' ' init </proc/$!/task/$!/children; do sleep 0.1; done
     echo $init >$HOME/.init; sleep 0.5
@@ -37,6 +38,7 @@ exec nsenter --target $(cat $HOME/.init) --pid --mount --wdns=$HOME bash -c "$SS
 # The image has the project's packages already. Its Ray is told the address that a real instance finds by itself.
 IMAGE = {
     "pip": 'echo "$PWD $*" >> ~/pip.log',
+    "ssh": r'exec /usr/bin/ssh "${@/#\~\/ray_bootstrap/$HOME/ray_bootstrap}"',  # ssh takes ~ for root's own home
     "python": f'exec {sys.executable} "$@"',
     "ray": '[ "$1" = start ] && set -- "$@" --node-ip-address=$NODE_IP --object-store-memory=300000000\n'
     f'exec {BIN}/ray "$@"',
@@ -110,9 +112,7 @@ def sshd_command(base, variables):
     put(base / "image/.bashrc", "")
     put(base / "instance.env", "".join(f"export {name}='{value}'\n" for name, value in variables.items()))
     put(base / "login", LOGIN.format(base=base)).chmod(0o755)
-    settings = (
-        f"HostKey {base}/key\nAuthorizedKeysFile {base}/key.pub\nStrictModes no\nUsePAM no\nForceCommand {base}/login\n"
-    )
+    settings = f"HostKey {base}/key\nAuthorizedKeysFile {base}/key.pub\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nForceCommand {base}/login\n"
     return shutil.which("sshd"), "-D", "-e", "-f", put(base / "sshd_config", settings)
 
 
@@ -123,6 +123,8 @@ def scenario(base):
     variables |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:5000", "RAY_TMPDIR": str(base)}
     os.environ.update(variables, HOME=str(base), MOTO_IAM_LOAD_MANAGED_POLICIES="true")
     del os.environ["RAY_ADDRESS"], os.environ["PACFNO_STORAGE"]
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(540)  # `ray up` would retry a broken login for longer
     with subprocess.Popen([sys.executable, "-m", "moto.server", "-p", "5000"], stderr=subprocess.DEVNULL) as moto:
         try:
             wait_until(lambda: answers(5000), "moto")
@@ -140,7 +142,7 @@ def as_the_manual_says(file, base):
     run(ray, "get-auth-token", "--generate")
     run(ray, "up", "-y", "--no-config-cache", file, cwd=ROOT)
     wait_until(
-        lambda: "/2.0 CPU" in run(ray, "exec", "--no-config-cache", file, "ray status; sleep 2"), "the worker", 240
+        lambda: "/2.0 CPU" in run(ray, "exec", "--no-config-cache", file, "ray status; sleep 8"), "the worker", 240
     )
     submit = [ray, "job", "submit", "--", "python", "cluster/train.py"]
     address = {"RAY_API_SERVER_ADDRESS": "http://127.0.0.1:8265"}
@@ -149,7 +151,9 @@ def as_the_manual_says(file, base):
         assert job.finish() == 0
         folder = RunFolder(job.output.partition("Model:")[2].split()[0].rpartition("/")[0])
     nodes = list((base / "nodes").iterdir())
-    assert len(nodes) == 2 and all((node / ".cache/pacfno").is_dir() for node in nodes)  # each has read shards
+    assert len(nodes) == 2 and all(
+        (node / ".cache/pacfno/shard-chunks").is_dir() for node in nodes
+    )  # each has read shards
     assert not any((node / "pacfno/.venv").exists() for node in nodes)
     run(ray, "down", "-y", file)
     instances = [i for r in boto3.client("ec2").describe_instances()["Reservations"] for i in r["Instances"]]
