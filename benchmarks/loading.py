@@ -1,14 +1,9 @@
 """The loader on one core: beside stock webdataset with torchvision's transforms, and from a slow S3."""
 
-import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
-import boto3
 import torch
 import webdataset
 from torchvision.transforms import v2
@@ -17,7 +12,6 @@ from benchmarks.photos import photo_shards, repeated
 from benchmarks.timing import heading, in_turn, rate, row, speed_ratio
 from data_shards import ShardLoader
 from data_shards.manifest import ShardSet
-from tests.processes import answers, free_port, wait_until
 
 BATCH, IMAGES = 64, 1024
 IMAGENET = 1_281_167
@@ -43,21 +37,7 @@ def stock(shards: ShardSet, resolutions: Sequence[int]) -> Callable[[], object]:
     return lambda: list(islice(batches, IMAGES // BATCH))
 
 
-@contextmanager
-def slow_bucket(seconds: float) -> Iterator[str]:
-    port = free_port()
-    os.environ.update(AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}", AWS_ACCESS_KEY_ID="any", AWS_SECRET_ACCESS_KEY="any")
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.slow_s3", str(port), str(seconds)]) as server:
-        try:
-            wait_until(lambda: answers(port), "the S3 server")
-            boto3.client("s3", region_name="us-east-1").create_bucket(Bucket="bench")
-            yield "s3://bench"
-        finally:
-            server.kill()
-
-
 def main() -> None:
-    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with photo_shards() as original, photo_shards(320) as shrunk, tempfile.TemporaryDirectory() as folder:
         sets = {
@@ -73,12 +53,3 @@ def main() -> None:
             )
             for name in sets:
                 row(f"{label}, {name}", rate(IMAGES, times[name]), speed_ratio(times[name], times["stock"]))
-        heading("Loader, S3 with 50 ms a request", "img/s", "Of its local rate")
-        with slow_bucket(0.05) as bucket, photo_shards(out=f"{bucket}/set") as remote:
-            rivals = {
-                "s3": ours(repeated(remote, IMAGENET, f"{bucket}/long"), [224]),
-                "local": ours(sets["original JPEGs"], [224]),
-            }
-            times = in_turn(rivals)
-            row("224 px, original JPEGs", rate(IMAGES, times["s3"]), speed_ratio(*times.values()))
-    torch.set_num_threads(threads)

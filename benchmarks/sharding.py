@@ -1,5 +1,6 @@
 """Sharding, checks included, beside decoding the same files once on the same cores."""
 
+import os
 import shutil
 import tempfile
 import threading
@@ -13,6 +14,7 @@ from PIL import Image
 
 from benchmarks.photos import class_folders
 from benchmarks.timing import heading, in_turn, rate, row, speed_ratio
+from data_shards import writer  # noqa: F401 (imported now, so that the first timing is like the rest)
 from data_shards.parallel import usable_cores
 from data_shards.prepare import shard
 
@@ -39,11 +41,12 @@ def peak_megabytes(source: str, out: str) -> float:
 
 def main() -> None:
     heading("Sharding original JPEGs", "img/s", "Of decoding them once with Pillow", "Peak memory, all processes")
-    for copies in (4, 49):
+    for copies in (3, 39):
         with tempfile.TemporaryDirectory() as folder:
             source = class_folders(Path(folder, "source"), copies)
             files, outs = list(Path(source).rglob("*.jpg")), (f"{folder}/{number}" for number in range(9))
             peak = peak_megabytes(source, next(outs))
+            os.sync()  # or the source, just written, is flushed while the shards are
             shutil.rmtree(f"{folder}/0")
             times = in_turn(
                 {"ours": lambda s=source, o=outs: shard(s, next(o)), "decode": partial(decode_all, files)}, 3, False

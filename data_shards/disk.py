@@ -34,7 +34,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
         file.parent.mkdir(parents=True, exist_ok=True)
         unfinished = file.with_name(f".{uuid.uuid4().hex}{UNFINISHED}")
         try:
-            with unfinished.open("w+b") as opened:
+            with unfinished.open("w+b", buffering=1 << 20) as opened:
                 yield opened
                 opened.flush()
                 os.fsync(opened.fileno())

@@ -22,7 +22,8 @@ def usable_cores() -> int:
 def in_parallel(work: Callable[[Job], Result], jobs: Sequence[Job], description: str) -> Iterator[Result]:
     """`work(job)` for each job, in order."""
     console = Console(stderr=True)
-    pool = ProcessPoolExecutor(max(1, min(usable_cores(), len(jobs))), initializer=_end_with_parent)
+    # One process more than cores, since each spends some of its time waiting for the disk or for S3.
+    pool = ProcessPoolExecutor(max(1, min(usable_cores() + 1, len(jobs))), initializer=_end_with_parent)
     try:
         results = pool.map(work, jobs)  # before the bar, so that no process is forked while its thread runs
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

@@ -13,7 +13,8 @@ from data_shards.cache import NodeCache
 from data_shards.errors import DataError
 from data_shards.manifest import ShardSet
 
-BUFFER_BYTES = 128 << 20  # reads shrink so that those in use and those ahead fit in about this
+IN_USE_BYTES = 192 << 20  # reads shrink so that one for each lane fits in this
+AHEAD_BYTES = 48 << 20
 LONGEST_READ_BYTES = 8 << 20
 READS_AHEAD = 64
 
@@ -37,6 +38,7 @@ class SplitReader:
         self.split, self.index = shard_set.split(name), shard_set.index(name)
         self.locations = [shard_set.locate(shard.path) for shard in self.split.shards]
         self.shard_ends = np.cumsum([shard.count for shard in self.split.shards])
+        self.sample_bytes = max(1, sum(shard.size for shard in self.split.shards) // len(self.index))
         self.remote = storage.is_remote(self.locations[0])
         self.cache = NodeCache(shard_set, cache_bytes) if cache_bytes and self.remote else None
 
@@ -60,13 +62,12 @@ class SplitReader:
     def runs(self, window: np.ndarray) -> Iterator[Run]:
         """The reads that cover a (steps, lanes) array of positions, in order of their first step."""
         steps, lanes = window.shape
-        sample_bytes = max(1, sum(shard.size for shard in self.split.shards) // len(self.index))
-        read_bytes = min(BUFFER_BYTES // (lanes + max(lanes, READS_AHEAD)), LONGEST_READ_BYTES)
-        longest = max(1, read_bytes // sample_bytes)
+        longest = max(1, min(IN_USE_BYTES // lanes, LONGEST_READ_BYTES) // self.sample_bytes)
         shards = np.searchsorted(self.shard_ends, window, side="right")
-        begins = window % longest == 0
-        begins[0] = True
-        begins[1:] |= (window[1:] != window[:-1] + 1) | (shards[1:] != shards[:-1])
+        begins = np.ones(window.shape, dtype=bool)
+        begins[1:] = (window[1:] != window[:-1] + 1) | (shards[1:] != shards[:-1])
+        numbers = np.arange(steps)[:, None]
+        begins = (numbers - np.maximum.accumulate(numbers * begins)) % longest == 0
         # Taken lane by lane, a run ends where the next begins.
         flat = np.flatnonzero(begins.T)
         lengths = np.zeros(steps * lanes, dtype=int)
@@ -77,11 +78,15 @@ class SplitReader:
     def _read_ahead(self, runs: Iterable[Run], ahead: int) -> Iterator[tuple[int, list[Sample]]]:
         pool = ThreadPoolExecutor(READS_AHEAD if self.remote else 4, thread_name_prefix="shard-reader")
         pending: deque[Future[tuple[int, list[Sample]]]] = deque()
+        samples_ahead = 0
         try:
             for run in runs:
                 pending.append(pool.submit(self._load, run))
-                if len(pending) > ahead:
-                    yield pending.popleft().result()
+                samples_ahead += run.length
+                while len(pending) > ahead or samples_ahead * self.sample_bytes > AHEAD_BYTES:
+                    lane, samples = pending.popleft().result()
+                    samples_ahead -= len(samples)
+                    yield lane, samples
             while pending:
                 yield pending.popleft().result()
         finally:

@@ -31,7 +31,14 @@ def _client() -> Any:
 @cache
 def _new_client() -> Any:
     retries = {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", 6))}
-    config = Config(retries=retries, max_pool_connections=CONNECTIONS, connect_timeout=10, read_timeout=30)
+    # A loader makes many requests a second, all of one form, so boto3 need not check each one's parameters.
+    config = Config(
+        parameter_validation=False,
+        retries=retries,
+        max_pool_connections=CONNECTIONS,
+        connect_timeout=10,
+        read_timeout=30,
+    )
     return boto3.session.Session().client("s3", config=config)
 
 

@@ -31,7 +31,9 @@ def resize(image: Tensor, height: int, width: int) -> Tensor:
     """Bilinear with antialiasing. uint8 with interleaved channels takes torch's fastest path."""
     if image.shape[1:] == (height, width):
         return image
-    return F.interpolate(image[None], (height, width), mode="bilinear", antialias=True)[0]
+    # `image[None]` would get a batch stride that makes torch take it for planar, and convert it twice.
+    batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
+    return F.interpolate(batch, (height, width), mode="bilinear", antialias=True)[0]
 
 
 def as_tensor(pixels: np.ndarray) -> Tensor:
@@ -76,13 +78,7 @@ def training_views(
             torch.default_generator.manual_seed(draw.getrandbits(63))
             crop = transform(resize(crop, side, side))
     views = [resize(crop, r, r) for r in resolutions]
-    return [_mirrored(view) for view in views] if flipped else views
-
-
-def _mirrored(view: Tensor) -> Tensor:
-    # Moving each pixel as one 3-byte item is several times faster than flipping bytes.
-    pixels = np.ascontiguousarray(view.permute(1, 2, 0).numpy()).view("V3")
-    return as_tensor(np.ascontiguousarray(pixels[:, ::-1]).view(np.uint8))
+    return [view.flip(2) for view in views] if flipped else views
 
 
 def _random_crop(height: int, width: int, smallest: float, draw: random.Random) -> tuple[int, int, int, int]:

@@ -28,7 +28,7 @@ PATIENCE_SECONDS = 45  # before the user is told what the run is waiting for
 TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     # After losing a node, an elastic run first waits this long for its old size.
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "5",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "3",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
 

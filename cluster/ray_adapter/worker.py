@@ -10,6 +10,7 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
 from ray.train.torch import TorchConfig, get_device
 from ray.train.torch.config import _TorchBackend
 from ray.train.v2._internal.execution.callback import ControllerCallback
@@ -75,12 +76,22 @@ class Relay(ControllerCallback):
         self._post({"kind": "controller", "handle": ray.get_runtime_context().current_actor})
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
-        if type(current_state).__name__ == "RestartingState":
-            lines = [line.strip() for line in str(current_state.training_failed_error).splitlines() if line.strip()]
-            self._post({"kind": "restart", "text": lines[-1][:200]})
+        state = type(current_state).__name__
+        if state == "RestartingState":
+            self._post({"kind": "restart", "text": _cause(current_state.training_failed_error)})
+        if state in ("RestartingState", "ReschedulingState"):
+            # Ray Train sizes an elastic run from a count of the nodes that is otherwise up to 20 s old.
+            get_or_create_autoscaling_coordinator()._tick.remote()
 
     def _post(self, event: dict[str, Any]) -> None:
         self.mailbox.actor.put.remote(event)  # without waiting: this runs in the controller's event loop
+
+
+def _cause(error: Exception) -> str:
+    failures = list(getattr(error, "worker_failures", {}).values()) or [error]
+    if any(word in str(failure) for failure in failures for word in ("actor", "Connection reset", "Connection closed")):
+        return "a worker or its node was lost"
+    return (str(failures[0]).strip() or repr(failures[0])).splitlines()[-1][:200]
 
 
 @dataclass

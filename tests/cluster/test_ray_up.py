@@ -112,7 +112,8 @@ def sshd_command(base, variables):
     put(base / "image/.bashrc", "")
     put(base / "instance.env", "".join(f"export {name}='{value}'\n" for name, value in variables.items()))
     put(base / "login", LOGIN.format(base=base)).chmod(0o755)
-    settings = f"HostKey {base}/key\nAuthorizedKeysFile {base}/key.pub\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nForceCommand {base}/login\n"
+    settings = f"HostKey {base}/key\nAuthorizedKeysFile {base}/key.pub\nForceCommand {base}/login\n"
+    settings += "StrictModes no\nUsePAM no\nPasswordAuthentication no\n"
     return shutil.which("sshd"), "-D", "-e", "-f", put(base / "sshd_config", settings)
 
 

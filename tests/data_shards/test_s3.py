@@ -72,7 +72,7 @@ def test_each_kind_of_refusal_is_named(remote, bucket, s3_server, endpoint, monk
 def cached(monkeypatch, tmp_path):
     monkeypatch.setenv("PACFNO_CACHE", str(tmp_path))
     monkeypatch.setattr(cache, "CHUNK_BYTES", 10_000)
-    return lambda: [file for file in tmp_path.glob("shard-chunks/*/*")]
+    return lambda: list(tmp_path.glob("shard-chunks/*/*"))
 
 
 def test_with_a_cache_later_epochs_read_nothing(remote, shards, s3_server, endpoint, cached):
