@@ -1,6 +1,6 @@
 """One rank's model with all that updates it: DDP, the optimiser, the scaler and the moving average."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 
 import torch
@@ -43,17 +43,32 @@ class Learner:
         """The model that is validated and saved."""
         return self.average.module if self.average else self.model
 
-    @torch.no_grad()
-    def estimate_statistics(self, views: Iterable[Tensor]) -> None:
-        """Measure the backbone's norm statistics afresh, over all ranks' `views`."""
-        model, rank = self.model.eval(), self.rank
-        with rank.autocast(self.config.precision):
-            update_bn((model.front(model.normalise(rank.images(view))) for view in views), model.backbone)
-        for buffer in model.backbone.buffers():
-            if buffer.is_floating_point():
-                buffer.copy_(rank.sum(buffer) / rank.count)
+    def measure_backbone_statistics(self, views: Iterable[Tensor]) -> None:
+        """For a converted backbone, whose stored statistics are those of other layers."""
+        model = self.model.eval()
+        self._measure(model.backbone, (model.front(images) for images in self._normalised(views)))
         if self.average:
             self.average.set(model)
+
+    def measure_front_statistics(self, views: Iterable[Tensor]) -> None:
+        """For the model that is about to be validated.
+
+        A small step in R moves the mean of a later block far, so running averages lag too much to be used.
+        """
+        self._measure(self.result.front, self._normalised(views))
+
+    def _normalised(self, views: Iterable[Tensor]) -> Iterator[Tensor]:
+        parts = (part for view in views for part in view.chunk(self.config.optimizer.accumulate))
+        return (self.model.normalise(self.rank.images(part)) for part in parts)
+
+    @torch.no_grad()
+    def _measure(self, module: nn.Module, inputs: Iterable[Tensor]) -> None:
+        """Set the statistics of the norms in `module` to their mean over all ranks' `inputs`."""
+        with self.rank.autocast(self.config.precision):
+            update_bn(inputs, module)
+        for buffer in module.buffers():
+            if buffer.is_floating_point():
+                buffer.copy_(self.rank.sum(buffer) / self.rank.count)
 
     def begin(self, stage: Stage) -> None:
         self.stage = stage

@@ -25,6 +25,7 @@ from pacfno.pretrained import start_model
 
 DIGEST = 2**32
 STATISTICS_IMAGES = 512  # from which a converted backbone's norm statistics are measured
+STATISTICS_STEPS = 8  # from which the front's are, before each validation
 FEWEST_STEPS_BETWEEN_CHECKPOINTS = 25  # at epoch ends: a tiny data set has one every step or two
 
 
@@ -108,8 +109,7 @@ class Loop:
         if self.start.stale_statistics:
             size, steps = self.start.model.size, math.ceil(STATISTICS_IMAGES / self.config.batch_size)
             batches = islice(self.training.epoch(0, needs=lambda step: [size]), steps)
-            passes = self.config.optimizer.accumulate
-            self.learner.estimate_statistics(part for batch in batches for part in batch.views[size].chunk(passes))
+            self.learner.measure_backbone_statistics(batch.views[size] for batch in batches)
         if 0 in self.job.validate_at:
             self.validate(0, "before training")
 
@@ -132,6 +132,13 @@ class Loop:
             epoch, first = divmod(step, length)
             yield from self.training.epoch(epoch, first, partial(_needs, stage, epoch * length))
             step += length - first
+
+    def recent_views(self, stage: Stage, taken: int) -> Iterator[torch.Tensor]:
+        """The last few steps' images, each resolution equally often. They are read again, so a resume has them too."""
+        turn = len(stage.resolutions)
+        steps = range(max(stage.steps.start, taken - turn * math.ceil(STATISTICS_STEPS / turn)), taken)
+        for step, batch in zip(steps, self.batches(stage, steps), strict=False):
+            yield batch.views[stage.resolution(step)]
 
     def checkpoint_due(self, taken: int, stage: Stage) -> bool:
         epoch, every = self.training.steps, self.config.checkpoint.every_steps
@@ -171,6 +178,7 @@ class Loop:
         }
         self.rank.send("log", **line)
         if taken in self.job.validate_at:
+            self.learner.measure_front_statistics(self.recent_views(stage, taken))
             rows = self.validate(taken, f"after stage {stage.number}" if taken == stage.steps.stop else None)
             line["top1"] = {str(row["resolution"]): row["metrics"]["top1"] for row in rows}
             self.learner.train_mode()

@@ -160,6 +160,14 @@ def test_a_converted_backbone_has_its_statistics_measured_again(shards, tmp_path
     )
 
 
+def test_a_deep_front_is_saved_with_statistics_that_fit_its_weights(shards, tmp_path):
+    fast = {"model.stages": 4, "model.branches": 1, "stage2.lr": 0.01, "stage2.decay": "step", "stage1.epochs": 0}
+    model = pacfno.load(tiny_run(shards, tmp_path, **fast).folder.location)
+    (batch,) = ShardLoader(shards, "train", 48, [16]).epoch(0)
+    mean = model.front(model.normalise(batch.views[16] / 255)).mean(dim=(0, 2, 3))
+    assert (mean - model.front.norm.bias).abs().max() < 0.3
+
+
 def test_a_loss_that_is_not_finite_stops_all_ranks_and_is_never_saved(shards, tmp_path):
     job = tiny_job(shards, tmp_path, **{"stage2.lr": 1e30, "stage2.backbone_lr": 1e30, "checkpoint.every_steps": 1})
     with pytest.raises(RunError, match=r"stopped being finite.*stage2\.lr"):
