@@ -47,7 +47,7 @@ class Command:
             stdin=subprocess.DEVNULL,
             stdout=self.log,
             stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {}),  # the tests count on CPU workers
             cwd=cwd,
             start_new_session=True,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell passes on "ignore"

@@ -21,7 +21,7 @@ from ray.util.queue import Empty, Queue
 from cluster.errors import RunError
 from cluster.placement import CPU_ALLOCATOR, Placement
 from cluster.rank import Event, Rank
-from cluster.ray_adapter.worker import FileRendezvous, Relay, work
+from cluster.ray_adapter.worker import FileRendezvous, Relay, outside_cause, work
 
 PATIENCE_SECONDS = 45  # before the user is told what the run is waiting for
 
@@ -61,6 +61,8 @@ def launch(
                 elif event["kind"] == "mistake":
                     raise RunError(event["text"])
                 elif event["kind"] == "end":
+                    if (error := fitted.exception()) and (cause := outside_cause(error)):
+                        raise RunError(f"the workers failed and no retry is left ({cause}); the same command resumes")
                     return fitted.result()
                 else:
                     quiet_since = time.monotonic() if event["kind"] == "restart" else float("inf")

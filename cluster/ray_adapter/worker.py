@@ -36,11 +36,14 @@ def work(payload: dict[str, Any]) -> None:
     try:
         _check_shared(payload["shared"])
         ray.get(payload["function"])(rank)
-    except Unreachable:
-        raise  # worth a retry, like a crash
-    except (*MISTAKES, torch.OutOfMemoryError, MemoryError) as error:
-        cure = "a worker ran out of memory; raise optimizer.accumulate, or lower batch_size"
-        mailbox.put({"kind": "mistake", "text": str(error) if isinstance(error, MISTAKES) else cure})
+    except Exception as error:
+        if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error):
+            text = "a worker ran out of memory; lower batch_size or, in training, raise optimizer.accumulate"
+        elif isinstance(error, MISTAKES) and not isinstance(error, Unreachable):
+            text = str(error)
+        else:
+            raise  # worth a retry
+        mailbox.put({"kind": "mistake", "text": text})
         time.sleep(60)  # the caller now ends the run; raising first would have Ray Train retry it
         raise
 
@@ -78,7 +81,8 @@ class Relay(ControllerCallback):
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         state = type(current_state).__name__
         if state == "RestartingState":
-            self._post({"kind": "restart", "text": _cause(current_state.training_failed_error)})
+            error = current_state.training_failed_error
+            self._post({"kind": "restart", "text": outside_cause(error) or str(error).strip().splitlines()[-1]})
         if state in ("RestartingState", "ReschedulingState"):
             # Ray Train sizes an elastic run from a count of the nodes that is otherwise up to 20 s old.
             get_or_create_autoscaling_coordinator()._tick.remote()
@@ -87,11 +91,17 @@ class Relay(ControllerCallback):
         self.mailbox.actor.put.remote(event)  # without waiting: this runs in the controller's event loop
 
 
-def _cause(error: Exception) -> str:
-    failures = list(getattr(error, "worker_failures", {}).values()) or [error]
-    if any(word in str(failure) for failure in failures for word in ("actor", "Connection reset", "Connection closed")):
-        return "a worker or its node was lost"
-    return (str(failures[0]).strip() or repr(failures[0])).splitlines()[-1][:200]
+def outside_cause(error: BaseException) -> str | None:
+    """Why the workers failed, if it was not a bug."""
+    texts = [str(failure) for failure in getattr(error, "worker_failures", {}).values()]
+    for text in texts:
+        if f"{Unreachable.__name__}: " in text:
+            return text.rpartition(f"{Unreachable.__name__}: ")[2].splitlines()[0]
+    lost = ("actor", "Connection reset", "Connection closed")
+    # A rank's crash resets its peers' connections too, so every failure has to look like a loss.
+    if all(any(word in text for word in lost) for text in texts) and texts:
+        return "a worker was killed, perhaps for lack of memory, or its node was lost"
+    return None
 
 
 @dataclass

@@ -44,14 +44,12 @@ def is_gone(process):
 
 
 def test_two_workers_train_on_a_private_cluster_that_listens_on_loopback_only(shards, tmp_path):
-    with Command(*train(shards.location, "runs/a", **{"stage1.epochs": 8}), cwd=tmp_path) as job:
+    with Command(*train(shards.location, "runs/a", **{"stage1.epochs": 8, "loader.processes": 1}), cwd=tmp_path) as job:
         job.until(lambda: step_of(tmp_path / "runs/a"), "the first step")
         family = job.descendants()
         own = {job.process.pid, *(process.pid for process in family)}
         listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in own and c.status == "LISTEN"}
-        assert (
-            job.finish() == 0 and "2 CPU workers" in job.output.replace("GPU", "CPU") and "Traceback" not in job.output
-        )
+        assert job.finish() == 0 and "2 CPU workers" in job.output and "Traceback" not in job.output
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     rows = json.loads((tmp_path / "runs/a/results.json").read_text())["rows"]
     assert [(row["count"], row["metrics"]["top1"]) for row in rows] == [(21, 100)] * 3
@@ -90,6 +88,15 @@ def test_a_damaged_shard_ends_the_run_in_one_line_without_a_retry(shards, tmp_pa
     output = run(*train(copy, tmp_path / "run"), status=1)
     assert output.splitlines()[-1].startswith(f"error: the shard {shard} is damaged")
     assert "restarted" not in output and "Traceback" not in output
+
+
+@pytest.mark.slow
+def test_a_run_with_no_retry_left_says_why_in_one_line(shards, tmp_path):
+    with Command(*train(shards.location, tmp_path, LONG, retries=0)) as job:
+        job.until(lambda: step_of(tmp_path), "the first step")
+        job.descendants(WORKER)[0].kill()
+        assert job.finish() == 1 and "Traceback" not in job.output
+        assert job.output.splitlines()[-1].startswith("error: the workers failed and no retry is left (a worker was")
 
 
 @pytest.mark.slow
