@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -44,10 +44,13 @@ def writing(path: str) -> Iterator[IO[bytes]]:
 
 
 def sizes(folder: str) -> dict[str, int]:
+    found = {}
     with _request(folder, "list") as path:
-        if not path.is_dir():
-            return {}
-        return {entry.name: entry.stat().st_size for entry in os.scandir(path) if entry.is_file()}
+        for entry in os.scandir(path) if path.is_dir() else ():
+            with suppress(FileNotFoundError):  # another process has just renamed or removed it
+                if entry.is_file():
+                    found[entry.name] = entry.stat().st_size
+    return found
 
 
 def stamp(path: str) -> str:

@@ -149,11 +149,9 @@ def test_a_folder_that_one_node_cannot_see_is_refused_and_a_drained_node_brings_
         assert f"127.0.0.3 cannot see {own_disk}/run" in run(
             *train(shards.location, own_disk / "run"), status=1, env=cluster
         )
-        # Checkpoints are otherwise due only at multiples of 30, which log lines seldom are.
-        out, keys = tmp_path / "run", TINY | {"stage1.epochs": 10**4, "checkpoint.keep": 999, "log_every": 31}
-        with Command(
-            *train(shards.location, out, keys), env=cluster | {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1"}
-        ) as job:
+        # Checkpoints are otherwise due only at the epochs' ends, every 1,024 steps.
+        out, keys = tmp_path / "run", TINY | {"stage1.epochs": 0, "stage2.epochs": 99, "batch_size": 2}
+        with Command(*train("demo", out, keys), env=cluster | {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1"}) as job:
             job.until(lambda: step_of(out), "the first step")
             (raylet,) = node.descendants("raylet/raylet")
             node_id = next(word for word in raylet.cmdline() if word.startswith("--node_id=")).partition("=")[2]
@@ -164,7 +162,7 @@ def test_a_folder_that_one_node_cannot_see_is_refused_and_a_drained_node_brings_
                 "deadline-remaining-seconds": 120,
             }
             run(BIN / "ray", "drain-node", "--address", cluster["RAY_ADDRESS"], *options(drain), env=cluster)
-            assert job.until(lambda: saved_step(out) % 30, "a checkpoint out of turn", 90)
+            assert job.until(lambda: saved_step(out) % 1024, "a checkpoint out of turn", 90)
 
 
 @pytest.mark.slow
@@ -189,7 +187,7 @@ def test_a_job_with_a_working_dir_is_small_and_its_results_outlive_it(shards, tm
             "cluster/train.py",
             *options(TINY | {"recipe": "demo", "data": shards.location}),
         ]
-        where = {"cwd": checkout, "env": LOOPBACK_RAY}
+        where = {"cwd": checkout, "env": LOOPBACK_RAY | {"RAY_ADDRESS": cluster["RAY_API_SERVER_ADDRESS"]}}
         assert "which Ray deletes" in run(*job, "--out", "runs/a", status=1, **where)
         with Command(*job, **where) as submitted:
             submitted.until(lambda: "Training on" in submitted.output, "training")
