@@ -72,8 +72,12 @@ def hand_back(folder: RunFolder, study: optuna.Study, space: Space, recipe: Conf
     scored = [outcome for outcome in ended if outcome.status in MARKS]
     saved = 1 - sum(outcome.progress for outcome in scored) / len(scored)
     summary = (
-        f"Trial {best.number} of {len(ended)} is the best, at {best.objective:.2f}"
-        + (f"; the recipe's own values give {ended[0].objective:.2f}" if ended[0].status == "complete" else "")
+        f"Of {len(ended)} trials the best is {f'number {best.number}' if best.number else 'the recipe as it is'}, at {best.objective:.2f}"
+        + (
+            f"; the recipe's own values give {ended[0].objective:.2f}"
+            if best.number and ended[0].status == "complete"
+            else ""
+        )
         + ". The objective is mean top-1 (%) over the resolutions, on held-out training images. "
         f"Pruning saved {saved:.0%} of the steps."
     )

@@ -146,7 +146,7 @@ class Measurer:
                 "latency_ms": {r: cost.latency(contestant, image) * 1e3 for r, image in images.items()},
                 "device": torch.cuda.get_device_name(device)
                 if device.type == "cuda"
-                else f"{torch.get_num_threads()} CPU threads",
+                else f"CPU ({torch.get_num_threads()}-thread)",
             }
 
 

@@ -1,5 +1,6 @@
 """Figures that show images, and what a model does with them."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -26,7 +27,7 @@ def image_grid(title: str, caption: str, columns: Mapping[str, Tensor], classes:
             )
             axes.set(xticks=[], yticks=[], frame_on=False)
             axes.set_title(name if row == 0 else "", fontsize=8)
-            axes.set_ylabel(readable(classes[row])[:20] if column == 0 else "", fontsize=7)
+            axes.set_ylabel(textwrap.fill(readable(classes[row]), 18, max_lines=2) if column == 0 else "", fontsize=7)
     return plate(title, caption, figure)
 
 
