@@ -71,8 +71,9 @@ def hand_back(folder: RunFolder, study: optuna.Study, space: Space, recipe: Conf
     storage.write(folder / MODEL, storage.read(trial_folder(folder, best.number) / MODEL))
     scored = [outcome for outcome in ended if outcome.status in MARKS]
     saved = 1 - sum(outcome.progress for outcome in scored) / len(scored)
+    winner = f"number {best.number}" if best.number else "the recipe as it is"
     summary = (
-        f"Of {len(ended)} trials the best is {f'number {best.number}' if best.number else 'the recipe as it is'}, at {best.objective:.2f}"
+        f"Of {len(ended)} trials the best is {winner}, at {best.objective:.2f}"
         + (
             f"; the recipe's own values give {ended[0].objective:.2f}"
             if best.number and ended[0].status == "complete"
