@@ -52,7 +52,7 @@ def launch(
                 try:
                     event = mailbox.get(timeout=1)
                 except Empty:
-                    if time.monotonic() - quiet_since > PATIENCE_SECONDS:
+                    if not private and time.monotonic() - quiet_since > PATIENCE_SECONDS:
                         quiet_since = float("inf")
                         yield {"kind": "note", "text": _waiting_for(placement)}
                     continue
