@@ -33,14 +33,12 @@ def main() -> None:
     bare = timm.create_model("resnet18").eval().to(DEVICE, memory_format=torch.channels_last)
     with photo_shards() as shards, tempfile.TemporaryDirectory() as folder:
         storage.write(f"{folder}/model.safetensors", to_bytes(Classifier(ModelConfig(front="resize"), shards.classes)))
-        for resolutions in ((224,), (32, 224)):
-            plan = plan_evaluation([folder], EvaluationConfig(out=f"{folder}/out", resolutions=resolutions), shards)
-            measurer = Measurer(plan, Rank(device=DEVICE, cores=usable_cores()))
-            views = shards.split("val").count * len(resolutions)
-            infer(bare, 2 * BATCH)
-            times = in_turn(
-                {"ours": partial(measurer.measure, "clean", "clean"), "bare": partial(infer, bare, views)}, 3, False
-            )
-            row(
-                f"At {' and '.join(map(str, resolutions))} px", rate(views, times["ours"]), speed_ratio(*times.values())
-            )
+        # One resolution is the worst case: with more, each decode serves several views.
+        plan = plan_evaluation([folder], EvaluationConfig(out=f"{folder}/out", resolutions=(224,)), shards)
+        measurer = Measurer(plan, Rank(device=DEVICE, cores=usable_cores()))
+        views = shards.split("val").count
+        infer(bare, 2 * BATCH)
+        times = in_turn(
+            {"ours": partial(measurer.measure, "clean", "clean"), "bare": partial(infer, bare, views)}, 3, False
+        )
+        row("At 224 px alone", rate(views, times["ours"]), speed_ratio(*times.values()))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -84,17 +85,19 @@ class ShardLoader:
     def epoch(self, epoch: int = 0, start_step: int = 0, needs: Needs | None = None) -> Iterator[Batch]:
         """An epoch's batches from `start_step` on. `needs(step)` narrows the resolutions made for a step."""
         if not self.training:
-            return islice(self.viewed(self._centre_views), start_step, None)
+            # Without processes, the model's threads are idle while a batch is made, so as many decode it.
+            threads = 1 if self.workers else torch.get_num_threads()
+            return islice(self.viewed(self._centre_views, threads), start_step, None)
         order = EpochOrder(self.count, self.batch_size, self.seed, epoch, self.reader.split.shuffled)
         lanes = share(range(self.batch_size), self.rank, self.world_size)
         processes = min(self.workers, len(lanes))
         produce = partial(self._training_pieces, order, epoch, start_step, needs, lanes)
         return self._stream(produce, processes, pieces_per_batch=max(processes, 1))
 
-    def viewed(self, viewer: Viewer) -> Iterator[Batch]:
+    def viewed(self, viewer: Viewer, threads: int = 1) -> Iterator[Batch]:
         """This rank's range of the split, with the views that `viewer(picture, position)` makes of each sample."""
         own = share(range(self.count), self.rank, self.world_size)
-        return self._stream(partial(self._evaluation_batches, viewer, own), min(self.workers, len(own)), 1)
+        return self._stream(partial(self._evaluation_batches, viewer, own, threads), min(self.workers, len(own)), 1)
 
     def _training_pieces(
         self,
@@ -112,11 +115,12 @@ class ShardLoader:
             wanted = needs(step) if needs else self.resolutions
             yield self._batch(samples, partial(self._random_views, wanted, epoch))
 
-    def _evaluation_batches(self, viewer: Viewer, own: range, part: int, parts: int) -> Iterator[Batch]:
+    def _evaluation_batches(self, viewer: Viewer, own: range, threads: int, part: int, parts: int) -> Iterator[Batch]:
         windows = (np.array(positions)[:, None] for positions in _windows(share(own, part, parts), 1))
         samples = (sample for (sample,) in self.reader.steps(map(self._selected, windows), 1))
-        while group := list(islice(samples, -(-self.batch_size // self.world_size))):
-            yield self._batch(group, viewer)
+        with ThreadPoolExecutor(threads) as pool:
+            while group := list(islice(samples, -(-self.batch_size // self.world_size))):
+                yield self._batch(group, viewer, pool.map if threads > 1 else map)
 
     def _selected(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.selection is None else self.selection[positions]
@@ -129,14 +133,16 @@ class ShardLoader:
     def _centre_views(self, picture: Picture, position: int) -> dict[int, Tensor]:
         return dict(zip(self.resolutions, evaluation_views(picture, self.resolutions, self.cropped), strict=True))
 
-    def _batch(self, samples: list[Sample], viewer: Viewer) -> Batch:
+    def _view(self, viewer: Viewer, sample: Sample) -> dict[Any, Tensor]:
+        try:
+            return viewer(Picture(sample.image), sample.position)
+        except DataError as error:
+            shard = self.reader.locate(sample.position)
+            raise DataError(f"sample {sample.position}, in {shard}, is unusable: {error}") from None
+
+    def _batch(self, samples: list[Sample], viewer: Viewer, mapper: Callable[..., Iterator[Any]] = map) -> Batch:
         views: dict[Any, np.ndarray] = {}
-        for row, sample in enumerate(samples):
-            try:
-                made = viewer(Picture(sample.image), sample.position)
-            except DataError as error:
-                shard = self.reader.locate(sample.position)
-                raise DataError(f"sample {sample.position}, in {shard}, is unusable: {error}") from None
+        for row, made in enumerate(mapper(partial(self._view, viewer), samples)):
             for key, view in made.items():
                 if not row:
                     views[key] = np.empty((len(samples), *view.shape[1:], 3), dtype=np.uint8)

@@ -14,6 +14,7 @@ from data_shards.errors import DataError
 from data_shards.manifest import ShardSet
 
 IN_USE_BYTES = 192 << 20  # reads shrink so that one for each lane fits in this
+DECODED_BYTES = 300_000  # of which this much, for each lane, is left for its views in two batches
 AHEAD_BYTES = 48 << 20
 LONGEST_READ_BYTES = 8 << 20
 READS_AHEAD = 64
@@ -62,7 +63,7 @@ class SplitReader:
     def runs(self, window: np.ndarray) -> Iterator[Run]:
         """The reads that cover a (steps, lanes) array of positions, in order of their first step."""
         steps, lanes = window.shape
-        longest = max(1, min(IN_USE_BYTES // lanes, LONGEST_READ_BYTES) // self.sample_bytes)
+        longest = max(1, min(IN_USE_BYTES // lanes - DECODED_BYTES, LONGEST_READ_BYTES) // self.sample_bytes)
         shards = np.searchsorted(self.shard_ends, window, side="right")
         begins = np.ones(window.shape, dtype=bool)
         begins[1:] = (window[1:] != window[:-1] + 1) | (shards[1:] != shards[:-1])
