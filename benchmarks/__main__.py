@@ -8,10 +8,11 @@ import sys
 from cluster.placement import CPU_ALLOCATOR
 
 GROUPS = ("steps", "layers", "evaluation", "loading", "latency", "scale", "sharding")
+ON_REQUEST = ("accuracy",)  # hours on a CPU
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"of {', '.join(GROUPS)}; by default all")
+    parser.add_argument("groups", nargs="*", help=f"by default {', '.join(GROUPS)}; or {', '.join(ON_REQUEST)}")
     for group in parser.parse_args().groups or GROUPS:
         # A process each, so that one's memory is not counted in the next, with the allocator that workers get.
         code = f"from benchmarks.{group} import main; main()"

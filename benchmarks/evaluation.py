@@ -12,11 +12,9 @@ from cluster.evaluation.config import EvaluationConfig
 from cluster.evaluation.measure import Measurer
 from cluster.evaluation.plan import plan_evaluation
 from cluster.rank import Rank
-from data_shards import storage
 from data_shards.parallel import usable_cores
 from pacfno.config import ModelConfig
 from pacfno.model import Classifier
-from pacfno.saving import to_bytes
 
 BATCH = 128 if DEVICE.type == "cuda" else 8
 
@@ -32,9 +30,9 @@ def main() -> None:
     heading("Evaluation of ResNet-18, float32", "Views/s", "Of the bare model")
     bare = timm.create_model("resnet18").eval().to(DEVICE, memory_format=torch.channels_last)
     with photo_shards() as shards, tempfile.TemporaryDirectory() as folder:
-        storage.write(f"{folder}/model.safetensors", to_bytes(Classifier(ModelConfig(front="resize"), shards.classes)))
+        models = {"bare": Classifier(ModelConfig(front="resize"), shards.classes)}
         # One resolution is the worst case: with more, each decode serves several views.
-        plan = plan_evaluation([folder], EvaluationConfig(out=f"{folder}/out", resolutions=(224,)), shards)
+        plan = plan_evaluation(models, EvaluationConfig(out=f"{folder}/out", resolutions=(224,)), shards)
         measurer = Measurer(plan, Rank(device=DEVICE, cores=usable_cores()))
         views = shards.split("val").count
         infer(bare, 2 * BATCH)

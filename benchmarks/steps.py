@@ -13,6 +13,7 @@ from cluster import recipes
 from cluster.learner import Learner
 from cluster.rank import Rank
 from cluster.stages import plan_stages
+from data_shards.batches import Batch
 from pacfno import PACFNO
 from pacfno.model import Classifier
 
@@ -28,7 +29,7 @@ def ours(resolution: int, **model: object) -> Callable[[], object]:
     learner = Learner(Classifier(config.model, CLASSES), False, config, Rank(device=DEVICE))
     learner.begin(plan_stages(config, 224, 1000)[0])
     view = torch.randint(256, (BATCH, resolution, resolution, 3), dtype=torch.uint8).permute(0, 3, 1, 2).to(DEVICE)
-    return lambda: learner.step(0, view, TARGETS)
+    return lambda: learner.step(0, Batch({resolution: view}, TARGETS, TARGETS), resolution)
 
 
 def plain(model: nn.Module, resolution: int) -> Callable[[], object]:

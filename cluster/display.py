@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
-from cluster import tables
+from cluster import results, tables
 
 if TYPE_CHECKING:
     from cluster.rank import Event
@@ -89,7 +89,7 @@ def follow_training(events: Iterable["Event"], steps: int, batch_size: int) -> N
             elif event["kind"] == "validating":
                 status.update("validating")
             elif event["kind"] == "validation":
-                scores = ", ".join(f"{row['metrics']['top1']:.1f} at {row['resolution']} px" for row in event["rows"])
-                note(f"Top-1 at step {event['step']}: {scores}")
+                scores = ", ".join(f"{results.headline(row):.1f} at {row['resolution']} px" for row in event["rows"])
+                note(f"{results.headline_name(event['rows'][0])} at step {event['step']}: {scores}")
             else:
                 status.other(event)

@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 
-from cluster import checkpoints, keys, run_folder
+from cluster import checkpoints, keys, recipes, run_folder
 from cluster.config import Config
 from cluster.errors import RunError
 from cluster.optimizer import peak_rate
+from cluster.rank import Rank
 from cluster.run_folder import RunFolder
 from cluster.stages import Stage, all_resolutions, plan_stages
+from cluster.tasks import create_scorer
 from data_shards import storage
 from data_shards.manifest import ShardSet
 from data_shards.order import hold_out
+from pacfno.config import ModelConfig
 from pacfno.pretrained import Start, Weights, start_model
 
 
@@ -27,6 +30,7 @@ class Job:
     resolutions: tuple[int, ...]
     stages: tuple[Stage, ...]
     validate_at: frozenset[int]  # numbers of steps taken
+    new_head: bool
 
     @property
     def steps(self) -> int:
@@ -39,7 +43,9 @@ class Job:
 
 def model_name(config: Config) -> str:
     model = config.model
-    return "-".join(filter(None, [model.front, model.wavelet, model.backbone.removeprefix("torchvision/")]))
+    mode = None if model.mode == "low" else model.mode
+    parts = [model.detector or model.front, model.wavelet, mode, model.backbone.removeprefix("torchvision/")]
+    return "-".join(filter(None, parts))
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -47,12 +53,13 @@ def with_absolute_paths(config: Config) -> Config:
     paths: dict[str, Any] = {} if config.data == "demo" else {"data": storage.absolute(config.data)}
     if isinstance(config.model.pretrained, str):
         paths["model.pretrained"] = storage.absolute(config.model.pretrained)
+    paths["model.sr"] = [storage.absolute(file) for file in config.model.sr]
     return keys.build(Config, keys.values_of(config) | paths)
 
 
 def training_count(config: Config, shards: ShardSet) -> int:
     """How many images are trained on. Refuses data that cannot be."""
-    if len(shards.classes) < 2:
+    if len(shards.classes) < 2 and shards.kind != "boxes":
         raise RunError(
             f"{config.data} has one class, {shards.classes[0]}; a classifier needs a folder for each of two or more"
         )
@@ -74,21 +81,26 @@ def check_batch(batch_size: int, workers: int | tuple[int, int] | None) -> None:
 
 def plan_job(config: Config, shards: ShardSet, weights: Weights | None, note: Callable[[str], None]) -> Job:
     """Raises on any mistake that can be known in advance. Writes nothing."""
+    _check_task(config, shards)
     identity = run_folder.training_identity(config, shards.identity)
-    folder = run_folder.choose_folder(config.out, "runs", model_name(config), identity)
+    folder = run_folder.choose_folder(config, "runs", model_name(config), identity)
     count = training_count(config, shards)
     if count < config.batch_size:
         note(f"There are only {count} training images, so a batch is {count}, not {config.batch_size}.")
         config = config.model_copy(update={"batch_size": count})
     check_batch(config.batch_size, config.workers)
     start = start_model(config.model, shards.classes, weights)
+    if config.distill and (weights is None or start.new_head):
+        note("The starting weights do not know these classes, so the model learns from the labels alone.")
     size, steps_per_epoch = start.model.size, count // config.batch_size
     stages = plan_stages(config, size, steps_per_epoch)
     _check_model(start, config, stages)
     validate_at = {0, *(stage.steps.stop for stage in stages)}
     if config.validate_every:
         validate_at.update(range(0, stages[-1].steps.stop, max(1, round(config.validate_every * steps_per_epoch))))
-    return Job(config, shards, folder, weights, all_resolutions(config, size), stages, frozenset(validate_at))
+    return Job(
+        config, shards, folder, weights, all_resolutions(config, size), stages, frozenset(validate_at), start.new_head
+    )
 
 
 def claim_folder(folder: RunFolder, config: Config, shards: ShardSet) -> None:
@@ -98,11 +110,27 @@ def claim_folder(folder: RunFolder, config: Config, shards: ShardSet) -> None:
     storage.write(folder / run_folder.CONFIG, keys.to_yaml(config, without={"out"}))
 
 
+def _check_task(config: Config, shards: ShardSet) -> None:
+    check_kind(model_name(config), config.model, config.data, shards)
+    for key in ("distill", *(f"augment.{name}" for name in ("policy", "erasing", "mixup", "cutmix"))):
+        if shards.kind != "images" and keys.values_of(config)[key]:
+            raise RunError(f"{key} is for image classification, and {config.data} holds {shards.kind}; unset it")
+
+
+def check_kind(name: str, model: ModelConfig, data: str, shards: ShardSet) -> None:
+    if model.kind != shards.kind:
+        raise RunError(
+            f"{name} is a model for {model.kind}, and {data} holds {shards.kind}; "
+            f"use one from a recipe like {recipes.DEFAULTS[shards.kind]}"
+        )
+
+
 def _check_model(start: Start, config: Config, stages: tuple[Stage, ...]) -> None:
     model = start.model.eval()
+    create_scorer(model, Rank())  # which may need an extra
     try:
         with torch.no_grad():
-            model(torch.zeros(1, 3, model.size, model.size))
+            model(torch.zeros(1, *model.input_shape(model.size)))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise RunError(
             f"{config.model.backbone} does not run at {model.size} px ({str(error).splitlines()[0]}); change model.size"
@@ -111,5 +139,5 @@ def _check_model(start: Start, config: Config, stages: tuple[Stage, ...]) -> Non
     for stage in stages:
         if not any(peak_rate(name, head, stage.config, config.optimizer) for name, _ in model.named_parameters()):
             raise RunError(
-                f"nothing would learn in stage {stage.number}: the front has no weights, and backbone_lr is 0"
+                f"nothing would learn in stage {stage.number}: the front has no weights to train, and backbone_lr is 0"
             )

@@ -57,7 +57,8 @@ def build(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
         path = ".".join(map(str, first["loc"])) + "."
         key = next((key for key in values if path.startswith(f"{key}.")), path[:-1])
         if first["type"] == "value_error":
-            raise RunError(f"{key}: {first['ctx']['error']}") from None
+            cause = first["ctx"]["error"]  # one about a whole section names its keys itself
+            raise RunError(f"{key}: {cause}" if key in values else str(cause)) from None
         reason = first["msg"].replace("Input should", "it should").replace("valid tuple", "list, like [32,64]")
         raise RunError(f"{key} cannot be {values.get(key)!r}: {reason}") from None
 

@@ -1,7 +1,9 @@
 """One rank's model with all that updates it: DDP, the optimiser, the scaler and the moving average."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,41 +14,43 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
-from cluster.classification import Classification
 from cluster.config import Config
 from cluster.errors import RunError
 from cluster.optimizer import create_optimizer, optimizer_tensors, restore_optimizer
 from cluster.rank import Rank
 from cluster.stages import Stage
-from pacfno.model import Classifier
+from cluster.tasks import create_task
+from data_shards.batches import Batch
+from data_shards.order import share
+from pacfno.model import Classifier, Model
 
 State = dict[str, dict[str, Tensor]]
 
 
 class Learner:
-    def __init__(self, model: Classifier, new_head: bool, config: Config, rank: Rank) -> None:
+    def __init__(self, model: Model, new_head: bool, config: Config, rank: Rank, teacher: Model | None = None) -> None:
         self.model, self.new_head, self.config, self.rank = model.to(rank.device), new_head, config, rank
-        self.task = Classification(len(model.classes), config.augment)
         if config.sync_batchnorm and rank.count > 1:
             if rank.device.type != "cuda":
                 raise RunError("sync_batchnorm works only on GPUs; turn it off, or use one worker")
             synchronise_norms(model)
         decay = config.optimizer.ema
         self.average = ModelEmaV3(model, decay, use_warmup=True) if decay else None
+        self.task = create_task(model, teacher, config, rank)
         self.scaler = torch.amp.GradScaler(rank.device.type, enabled=rank.dtype(config.precision) == torch.float16)
-        if config.compile and rank.device.type == "cuda":
-            # The backbone always sees one size. The front sees many, and Inductor makes no code for complex numbers.
+        if config.compile and rank.device.type == "cuda" and not model.config.detector:
+            # A classifier's backbone always sees one size. The front sees many, and Inductor has no complex numbers.
             model.backbone.compile()
 
     @property
-    def result(self) -> Classifier:
+    def result(self) -> Model:
         """The model that is validated and saved."""
         return self.average.module if self.average else self.model
 
-    def measure_backbone_statistics(self, views: Iterable[Tensor]) -> None:
+    def measure_backbone_statistics(self, views: Iterable[Any]) -> None:
         """For a converted backbone, whose stored statistics are those of other layers."""
         model = self.model.eval()
-        self._measure(model.backbone, (model.front(images) for images in self._normalised(views)))
+        self._measure(model.backbone, map(model.backbone_input, self._images(views)))
         if self.average:
             self.average.set(model)
 
@@ -55,11 +59,17 @@ class Learner:
 
         A small step in R moves the mean of a later block far, so running averages lag too much to be used.
         """
-        self._measure(self.result.front, self._normalised(views))
+        model = self.result
+        if isinstance(model, Classifier) and model.config.front not in ("resize", "sr"):
+            self._measure(model.front, map(model.normalise, self._images(views)))
 
-    def _normalised(self, views: Iterable[Tensor]) -> Iterator[Tensor]:
-        parts = (part for view in views for part in view.chunk(self.config.optimizer.accumulate))
-        return (self.model.normalise(self.rank.images(part)) for part in parts)
+    def _images(self, views: Iterable[Any]) -> Iterator[Any]:
+        return (self.rank.images(view[part]) for view in views for part in self._passes(len(view)))
+
+    def _passes(self, samples: int) -> list[slice]:
+        count = min(self.config.optimizer.accumulate, samples)
+        parts = (share(range(samples), number, count) for number in range(count))
+        return [slice(part.start, part.stop) for part in parts]
 
     @torch.no_grad()
     def _measure(self, module: nn.Module, inputs: Iterable[Tensor]) -> None:
@@ -76,7 +86,10 @@ class Learner:
         self.optimizer = create_optimizer(self.model, self.new_head, stage.config, self.config.optimizer)
         self.parallel: DistributedDataParallel | None = None  # drops the last stage's hooks
         if self.rank.count > 1:
-            self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False, gradient_as_bucket_view=True)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.9 has no successor
+                self.parallel = DistributedDataParallel(
+                    self.model, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
             if self.rank.count > 2 and self.rank.device.type == "cpu":
                 self.parallel.register_comm_hook(None, _mean_in_any_order)
         self.train_mode()
@@ -88,21 +101,18 @@ class Learner:
                 if isinstance(module, _BatchNorm):
                     module.eval()
 
-    def step(self, step: int, view: Tensor, targets: Tensor) -> Tensor:
+    def step(self, step: int, batch: Batch, resolution: int) -> Tensor:
         """Learn from this rank's share of a batch. Gives its part of the batch's mean loss, on the device."""
         config, rank = self.config, self.rank
         # Dropout and mixup follow from the step, so that a checkpoint needs no generator's state.
         torch.manual_seed(hash((config.seed, step, rank.index)))
-        images, targets = self.task.examples(rank.images(view), targets.to(rank.device, non_blocking=True))
-        passes = min(config.optimizer.accumulate, len(images))
+        examples, passes = self.task.examples(batch, resolution), self._passes(len(batch.indices))
         total = torch.zeros((), device=rank.device)
-        for number, (part, wanted) in enumerate(
-            zip(images.tensor_split(passes), targets.tensor_split(passes), strict=True), 1
-        ):
-            with self.parallel.no_sync() if self.parallel and number < passes else nullcontext():
+        for part in passes:
+            with self.parallel.no_sync() if self.parallel and part != passes[-1] else nullcontext():
                 with rank.autocast(config.precision):
-                    logits = (self.parallel or self.model)(part)
-                loss = self.task.loss(logits, wanted) / config.batch_size
+                    loss = self.task.loss(self.parallel or self.model, *(column[part] for column in examples))
+                loss = loss / config.batch_size
                 self.scaler.scale(loss * rank.count).backward()  # DDP divides by the number of ranks
             total += loss.detach()
         self._update(step)
@@ -143,7 +153,7 @@ class Learner:
         restore_optimizer(self.optimizer, self.model, state.get("optimizer", {}))
 
 
-def synchronise_norms(model: Classifier) -> None:
+def synchronise_norms(model: Model) -> None:
     """Make every BatchNorm a SyncBatchNorm, keeping the hooks by which a WaveCNet's low bands hang on them."""
     norms = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
     convert_sync_batchnorm(model)

@@ -10,18 +10,19 @@ from typing import Any
 import torch
 
 from cluster import checkpoints, results, run_folder
-from cluster.classification import tally
 from cluster.errors import RunError
 from cluster.job import Job, model_name
 from cluster.learner import Learner
 from cluster.rank import Rank
 from cluster.recorder import Recorder
 from cluster.stages import Stage
+from cluster.tasks import Task, create_scorer
 from data_shards import storage
-from data_shards.loader import Batch, ShardLoader
+from data_shards.batches import Batch
+from data_shards.loader import ShardLoader
 from data_shards.views import Augmentation
 from pacfno import saving
-from pacfno.pretrained import start_model
+from pacfno.pretrained import original_model, start_model
 
 DIGEST = 2**32
 STATISTICS_IMAGES = 512  # from which a converted backbone's norm statistics are measured
@@ -54,7 +55,8 @@ class Loop:
         self.job, self.config, self.rank = job, job.config, rank
         torch.manual_seed(self.config.seed)
         self.start = start_model(self.config.model, job.shards.classes, job.weights)
-        self.learner = Learner(self.start.model, self.start.new_head, self.config, rank)
+        teacher = original_model(job.weights) if self.config.distill and job.weights and not job.new_head else None
+        self.learner = Learner(self.start.model, self.start.new_head, self.config, rank, teacher)
         augment = self.config.augment
         loader = partial(
             ShardLoader,
@@ -119,7 +121,7 @@ class Loop:
             asked = time.perf_counter()
             batch = next(batches)
             interval.waited += time.perf_counter() - asked
-            interval.add(step, batch, self.learner.step(step, batch.views[stage.resolution(step)], batch.targets))
+            interval.add(step, batch, self.learner.step(step, batch, stage.resolution(step)))
             taken = step + 1
             if taken % self.config.log_every == 0 or self.checkpoint_due(taken, stage):
                 self.take_stock(taken, stage, interval)
@@ -130,7 +132,7 @@ class Loop:
         step, length = steps.start, self.training.steps
         while step < steps.stop:
             epoch, first = divmod(step, length)
-            yield from self.training.epoch(epoch, first, partial(_needs, stage, epoch * length))
+            yield from self.training.epoch(epoch, first, partial(_needs, self.learner.task, stage, epoch * length))
             step += length - first
 
     def recent_views(self, stage: Stage, taken: int) -> Iterator[torch.Tensor]:
@@ -180,7 +182,7 @@ class Loop:
         if taken in self.job.validate_at:
             self.learner.measure_front_statistics(self.recent_views(stage, taken))
             rows = self.validate(taken, f"after stage {stage.number}" if taken == stage.steps.stop else None)
-            line["top1"] = {str(row["resolution"]): row["metrics"]["top1"] for row in rows}
+            line[results.headline_key(rows[0])] = {str(row["resolution"]): results.headline(row) for row in rows}
             self.learner.train_mode()
         if self.recorder:
             self.recorder.log(line)
@@ -191,21 +193,20 @@ class Loop:
                 self.saved_at = time.monotonic()
 
     def validate(self, taken: int, milestone: str | None) -> list[results.Row]:
-        """Accuracy at every resolution. Ranks' counts differ, so the model runs without DDP."""
+        """The metrics at every resolution. Ranks' counts differ, so the model runs without DDP."""
         rank, model, name = self.rank, self.learner.result.eval(), model_name(self.config)
         rank.send("validating")
         rank.adopt_buffers(model)
-        tallies = torch.zeros(len(self.job.resolutions), 3, dtype=torch.int64, device=rank.device)
+        scorers = {resolution: create_scorer(model, rank) for resolution in self.job.resolutions}
         for batch in self.validation.epoch():
-            targets = batch.targets.to(rank.device, non_blocking=True)
             with torch.no_grad(), rank.autocast(self.config.precision):
-                tallies += torch.stack(
-                    [tally(model(rank.images(batch.views[r])), targets) for r in self.job.resolutions]
-                )
-        counted = zip(self.job.resolutions, rank.sum(tallies).tolist(), strict=True)
-        rows = [results.make_row(name, resolution, own) for resolution, own in counted]
+                for resolution, scorer in scorers.items():
+                    scorer.add(model(rank.images(batch.views[resolution])), batch.only(resolution))
+        rows = [results.make_row(name, resolution, scorer.score()) for resolution, scorer in scorers.items()]
+        # A sweep's trial may be measured only at other sizes than its own.
+        reference = next((results.headline(row) for row in rows if row["resolution"] == model.size), None)
         for row in rows:
-            results.set_relative(row, rows[-1]["metrics"]["top1"])
+            results.set_relative(row, reference)
         self.validations.append({"step": taken, "milestone": milestone, "rows": rows})
         rank.send("validation", **self.validations[-1])
         return rows
@@ -223,5 +224,5 @@ class Loop:
         storage.write(job.folder / run_folder.MODEL, saving.to_bytes(self.learner.result))
 
 
-def _needs(stage: Stage, epoch_start: int, step: int) -> list[int]:
-    return [stage.resolution(epoch_start + step)]
+def _needs(task: Task, stage: Stage, epoch_start: int, step: int) -> list[int]:
+    return task.needs(stage.resolution(epoch_start + step))

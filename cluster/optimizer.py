@@ -6,18 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from cluster.config import OptimizerConfig, StageConfig
-from pacfno.model import Classifier
+from pacfno import super_resolution
+from pacfno.model import Model
 
 
 def peak_rate(name: str, head: str | None, stage: StageConfig, config: OptimizerConfig) -> float:
     """`head` names the model's head if that is new, and so learns with the front."""
-    if name.startswith("front.") or (head and name.startswith(f"{head}.")):
-        return stage.lr * (config.spectral_lr_scale if name.endswith(".spectral") else 1)
+    if name.startswith(super_resolution.KEYS):
+        return 0
+    if name.startswith("front."):
+        return stage.lr * config.front_lr_scale * (config.spectral_lr_scale if name.endswith(".spectral") else 1)
+    if head and name.startswith(f"{head}."):
+        return stage.lr
     return stage.lr if stage.backbone_lr is None else stage.backbone_lr
 
 
 def create_optimizer(
-    model: Classifier, new_head: bool, stage: StageConfig, config: OptimizerConfig
+    model: Model, new_head: bool, stage: StageConfig, config: OptimizerConfig
 ) -> torch.optim.Optimizer:
     """Each group's `peak_lr` is what the schedule scales. Parameters with a rate of 0 are frozen."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)

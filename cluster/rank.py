@@ -40,6 +40,13 @@ class Rank:
             dist.all_reduce(values)
         return values
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def adopt_buffers(self, model: nn.Module) -> None:
         """Take rank 0's running statistics. Between such calls each rank keeps its own, to save traffic."""
         if self.count > 1:
@@ -63,6 +70,8 @@ class Rank:
         dtype = self.dtype(precision)
         return torch.autocast(self.device.type, dtype if dtype != torch.float32 else None, dtype != torch.float32)
 
-    def images(self, view: Tensor) -> Tensor:
-        """A batch's uint8 view as floats in [0, 1] on the device."""
+    def images(self, view: Any) -> Any:
+        """A batch's uint8 view, or list of them, as floats in [0, 1] on the device."""
+        if isinstance(view, list):
+            return [self.images(own) for own in view]
         return view.to(self.device, non_blocking=True).float().div_(255)

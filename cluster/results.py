@@ -4,8 +4,8 @@ import csv
 import io
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from cluster.run_folder import RESULTS, RunFolder
 from data_shards import storage
@@ -17,26 +17,41 @@ CONDITION = ("model", "resolution", "corruption", "severity", "attack")
 Row = dict[str, Any]
 
 
+class Score(NamedTuple):
+    samples: int
+    metrics: dict[str, Any]  # in percent
+
+
 def make_row(
     model: str,
     resolution: int,
-    tally: Sequence[int],
+    score: Score,
     corruption: str | None = None,
     severity: int | None = None,
     attack: str | None = None,
 ) -> Row:
-    """`tally` is (samples, top-1 hits, top-5 hits). Metrics are in percent."""
-    count, top1, top5 = tally
-    low, high = wilson_interval(top1, count)
-    metrics = {
-        "top1": 100 * top1 / count,
-        "top5": 100 * top5 / count,
-        "relative": None,
-        "top1_low": low,
-        "top1_high": high,
-    }
     condition = dict(zip(CONDITION, (model, resolution, corruption, severity, attack), strict=True))
-    return {**condition, "count": count, "metrics": metrics}
+    return {**condition, "count": score.samples, "metrics": score.metrics | {"relative": None}}
+
+
+def accuracy(count: int, top1: int, top5: int) -> Score:
+    """From numbers of hits."""
+    low, high = wilson_interval(top1, count)
+    metrics = {"top1": 100 * top1 / count, "top5": 100 * top5 / count, "relative": None}
+    return Score(count, metrics | {"top1_low": low, "top1_high": high})
+
+
+def headline_key(row: Row) -> str:
+    """The metric by which models are compared."""
+    return "ap" if "ap" in row["metrics"] else "top1"
+
+
+def headline(row: Row) -> float:
+    return float(row["metrics"][headline_key(row)])
+
+
+def headline_name(row: Row) -> str:
+    return {"ap": "AP", "top1": "Top-1"}[headline_key(row)]
 
 
 def wilson_interval(hits: int, count: int, z: float = 1.959964) -> tuple[float, float]:
@@ -51,8 +66,8 @@ def is_clean(row: Row) -> bool:
 
 
 def set_relative(row: Row, reference: float | None) -> None:
-    """Relative accuracy is top-1 over `reference`, the same model's clean top-1 at its own size."""
-    row["metrics"]["relative"] = 100 * (row["metrics"]["top1"] / reference) if reference else None
+    """Relative accuracy is the headline over `reference`, the same model's clean one at its own size."""
+    row["metrics"]["relative"] = 100 * (headline(row) / reference) if reference else None
 
 
 def write_results(folder: RunFolder, results: dict[str, Any]) -> None:
@@ -86,6 +101,7 @@ def describe_data(shards: ShardSet, name: str, split: str) -> dict[str, Any]:
     return {
         "name": name.rstrip("/").rpartition("/")[2],
         "identity": shards.identity,
+        "kind": shards.kind,
         "split": split,
         "classes": len(manifest.classes),
         "generated": manifest.generated,

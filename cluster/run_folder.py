@@ -9,6 +9,7 @@ from typing import Any
 from cluster import keys
 from cluster.config import Config, is_operational
 from cluster.errors import RunError
+from cluster.evaluation.config import EvaluationConfig
 from data_shards import storage
 from data_shards.errors import MissingFile
 
@@ -19,6 +20,7 @@ MODEL = "model.safetensors"
 RESULTS = "results.json"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
+OUTPUTS = {CONFIG, METRICS, MODEL, RESULTS, REPORT, "results.csv", "best.yaml", "trials.csv"}
 
 
 @dataclass(frozen=True)
@@ -53,16 +55,7 @@ class RunFolder:
                 raise RunError(
                     f"{self.location} holds another run ({listed}); restore those values, or choose another --out"
                 )
-        elif clashes := present & {
-            CONFIG,
-            METRICS,
-            MODEL,
-            RESULTS,
-            REPORT,
-            "results.csv",
-            "best.yaml",
-            "trials.csv",
-        }:
+        elif clashes := present & OUTPUTS:
             raise RunError(
                 f"{self.location} holds a {min(clashes)} that this run would overwrite; choose another --out"
             )
@@ -82,10 +75,12 @@ def training_identity(config: Config, data_identity: str) -> dict[str, Any]:
     return {"command": "train", "data": data_identity, **values}
 
 
-def choose_folder(out: str | None, kind: str, name: str, identity: Mapping[str, Any]) -> RunFolder:
-    """`out`, or a folder under PACFNO_STORAGE that the same command finds again."""
-    if out is None:
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+def choose_folder(config: Config | EvaluationConfig, kind: str, name: str, identity: Mapping[str, Any]) -> RunFolder:
+    """`config.out`, or a folder under PACFNO_STORAGE that the same command finds again."""
+    if (out := config.out) is None:
+        unused = config.unused_additions()
+        named = {key: value for key, value in identity.items() if key not in unused}
+        digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:8]
         out = storage.home(kind, f"{name.replace('/', '-')}-{digest}")
     location = storage.absolute(out)
     if "/runtime_resources/working_dir_files/" in location:

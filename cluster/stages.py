@@ -26,12 +26,15 @@ class Stage:
         if done < warmup:
             return (done + 1) / (warmup + 1)
         if self.config.decay == "step":
-            return 0.1 ** int(done / (self.config.decay_every * self.steps_per_epoch))
+            passed = sum(done >= epoch * self.steps_per_epoch for epoch in self.config.decay_at)
+            regular = int(done / (self.config.decay_every * self.steps_per_epoch))
+            return 0.1 ** (passed if self.config.decay_at else regular)
         return (1 + math.cos(math.pi * (done - warmup) / (length - warmup))) / 2
 
 
 def all_resolutions(config: Config, size: int) -> tuple[int, ...]:
-    return (*sorted({r for r in config.resolutions if r < size}), size)
+    lower = {r for r in config.resolutions if r < size and config.model.kind != "voxels"}
+    return (*sorted(lower), size)
 
 
 def plan_stages(config: Config, size: int, steps_per_epoch: int) -> tuple[Stage, ...]:

@@ -2,11 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from cluster.results import Row, is_clean
+from cluster.results import Row, headline, headline_name, is_clean
+
+METRIC_NAMES = {
+    "top1": "top-1",
+    "top1_low": "95% interval",
+    "top5": "top-5",
+    "ap": "AP",
+    "ap50": "AP50",
+    "ap75": "AP75",
+    "ap_small": "AP, small objects",
+    "ap_medium": "AP, medium objects",
+    "ap_large": "AP, large objects",
+    "relative": "relative",
+}
 
 
 class Table(NamedTuple):
@@ -37,33 +50,34 @@ def data_caption(results: dict[str, Any]) -> str:
     data = results["data"]
     split = {"val": "validation", "holdout": "held-out training"}.get(data["split"], data["split"])
     count = results["rows"][0]["count"]
-    return f"{count:,} {'generated ' * data['generated']}{split} images of {data['name']}, {data['classes']:,} classes"
+    samples = "meshes" if data.get("kind") == "voxels" else "images"
+    return (
+        f"{count:,} {'generated ' * data['generated']}{split} {samples} of {data['name']}, {data['classes']:,} classes"
+    )
 
 
 def training_table(results: dict[str, Any]) -> Table:
     entries = (
-        ((validation["milestone"],), row["resolution"], row["metrics"]["top1"])
+        ((validation["milestone"],), row["resolution"], headline(row))
         for validation in results["validations"]
         if validation["milestone"]
         for row in validation["rows"]
     )
-    return by_resolution(f"Top-1 (%) on {data_caption(results)}", [""], entries)
+    return by_resolution(f"{headline_name(results['rows'][0])} (%) on {data_caption(results)}", [""], entries)
 
 
 def clean_table(results: dict[str, Any]) -> Table:
-    metrics: dict[str, Callable[[dict[str, Any]], Any]] = {
-        "top-1": lambda m: m["top1"],
-        "95% interval": lambda m: f"{m['top1_low']:.1f}–{m['top1_high']:.1f}",
-        "top-5": lambda m: m["top5"],
-        "relative": lambda m: m["relative"],
-    }
-    rows = [row for row in results["rows"] if is_clean(row)]
     entries = (
-        ((row["model"], name), row["resolution"], value(row["metrics"]))
-        for row in rows
-        for name, value in metrics.items()
+        ((row["model"], name), row["resolution"], _interval(row) if key == "top1_low" else row["metrics"][key])
+        for row in filter(is_clean, results["rows"])
+        for key, name in METRIC_NAMES.items()
+        if key in row["metrics"]
     )
     return by_resolution(f"Accuracy (%) on {data_caption(results)}", ["model", ""], entries)
+
+
+def _interval(row: Row) -> str:
+    return "{top1_low:.1f}–{top1_high:.1f}".format(**row["metrics"])
 
 
 def mean_over_severities(rows: list[Row]) -> dict[tuple[str, str, int], float]:

@@ -18,12 +18,8 @@ def main(argv: list[str]) -> None:
         parser = Parser("train", __doc__, Config)
         parser.add_argument("--recipe", metavar="NAME", help=recipes.HELP)
         options, overrides = parser.parse(argv)
-        config = recipes.configure(options.recipe, overrides)
-        # Imported in turn, so that a mistake is reported before what it does not need has loaded.
-        from data_shards.prepare import open_data
-
-        shards = open_data(config.data, display.note)
-        from cluster.training import train
+        config, shards = recipes.configure_with_data(options.recipe, overrides, display.note)
+        from cluster.training import train  # brings torch, which --help and a mistake can do without
 
         train(config, shards)
 

@@ -9,7 +9,6 @@ from cluster.config import Config
 from cluster.job import Job, claim_folder, model_name, plan_job, with_absolute_paths
 from cluster.placement import Placement, place
 from cluster.rank import Event
-from cluster.report.pages import write_training_report
 from cluster.run_folder import RunFolder
 from cluster.stored_models import open_model, starting_weights
 from cluster.tables import training_table
@@ -37,6 +36,8 @@ def train(config: Config, shards: ShardSet) -> RunFolder:
     summary = results.read_results(job.folder)
     display.show_table(*training_table(summary))
     if not job.folder.has(run_folder.REPORT):
+        from cluster.report.pages import write_training_report  # matplotlib would hold up the first step
+
         write_training_report(job, summary, open_model(job.folder.location))
     display.note(f"Model:  {job.folder / run_folder.MODEL}")
     display.note(f"Report: {job.folder / run_folder.REPORT}")

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,27 +12,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from data_shards import batches
+from data_shards.batches import Batch, Keyed
 from data_shards.errors import DataError
 from data_shards.images import Picture
+from data_shards.kinds import EXAMPLES, Draw
 from data_shards.manifest import ShardSet
 from data_shards.order import EpochOrder, hold_out, share
 from data_shards.reader import Sample, SplitReader
-from data_shards.views import Augmentation, evaluation_views, training_views
+from data_shards.views import Augmentation
 
 PLANNED_AT_ONCE = 1 << 16  # samples
 
 
-@dataclass
-class Batch:
-    """One rank's samples of one step."""
-
-    views: dict[Any, Tensor]  # resolution -> uint8 (B, 3, r, r), channels-last
-    targets: Tensor
-    indices: Tensor  # each sample's position in the split
-
-
 Needs = Callable[[int], Sequence[int]]
 Viewer = Callable[[Picture, int], dict[Any, Tensor]]
+Maker = Callable[[Sample], Keyed]
 
 
 class ShardLoader:
@@ -65,7 +59,7 @@ class ShardLoader:
     ) -> None:
         shard_set = shard_set if isinstance(shard_set, ShardSet) else ShardSet(shard_set)
         self.reader = SplitReader(shard_set, "train" if split == "holdout" else split, cache_bytes)
-        self.training, self.cropped = split == "train", shard_set.manifest.cropped
+        self.training, self.cropped, self.kind = split == "train", shard_set.manifest.cropped, shard_set.kind
         self.batch_size, self.resolutions, self.seed = batch_size, tuple(resolutions), seed
         self.rank, self.world_size, self.workers = rank, world_size, workers
         self.augmentation, self.pin_memory = augmentation, pin_memory
@@ -87,17 +81,20 @@ class ShardLoader:
         if not self.training:
             # Without processes, the model's threads are idle while a batch is made, so as many decode it.
             threads = 1 if self.workers else torch.get_num_threads()
-            return islice(self.viewed(self._centre_views, threads), start_step, None)
+            return islice(self._in_order(partial(self._example, self.resolutions, None), threads), start_step, None)
         order = EpochOrder(self.count, self.batch_size, self.seed, epoch, self.reader.split.shuffled)
         lanes = share(range(self.batch_size), self.rank, self.world_size)
         processes = min(self.workers, len(lanes))
         produce = partial(self._training_pieces, order, epoch, start_step, needs, lanes)
         return self._stream(produce, processes, pieces_per_batch=max(processes, 1))
 
-    def viewed(self, viewer: Viewer, threads: int = 1) -> Iterator[Batch]:
-        """This rank's range of the split, with the views that `viewer(picture, position)` makes of each sample."""
+    def viewed(self, viewer: Viewer) -> Iterator[Batch]:
+        """This rank's range of the split, with the views that `viewer(picture, position)` makes of each image."""
+        return self._in_order(partial(_viewed, viewer), 1)
+
+    def _in_order(self, make: Maker, threads: int) -> Iterator[Batch]:
         own = share(range(self.count), self.rank, self.world_size)
-        return self._stream(partial(self._evaluation_batches, viewer, own, threads), min(self.workers, len(own)), 1)
+        return self._stream(partial(self._evaluation_batches, make, own, threads), min(self.workers, len(own)), 1)
 
     def _training_pieces(
         self,
@@ -113,45 +110,35 @@ class ShardLoader:
         windows = (order.positions(steps, lanes) for steps in _windows(range(start, self.steps), len(lanes)))
         for step, samples in enumerate(self.reader.steps(map(self._selected, windows), len(lanes)), start):
             wanted = needs(step) if needs else self.resolutions
-            yield self._batch(samples, partial(self._random_views, wanted, epoch))
+            yield self._batch(samples, partial(self._example, wanted, epoch))
 
-    def _evaluation_batches(self, viewer: Viewer, own: range, threads: int, part: int, parts: int) -> Iterator[Batch]:
+    def _evaluation_batches(self, make: Maker, own: range, threads: int, part: int, parts: int) -> Iterator[Batch]:
         windows = (np.array(positions)[:, None] for positions in _windows(share(own, part, parts), 1))
         samples = (sample for (sample,) in self.reader.steps(map(self._selected, windows), 1))
         with ThreadPoolExecutor(threads) as pool:
             while group := list(islice(samples, -(-self.batch_size // self.world_size))):
-                yield self._batch(group, viewer, pool.map if threads > 1 else map)
+                yield self._batch(group, make, pool.map if threads > 1 else map)
 
     def _selected(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.selection is None else self.selection[positions]
 
-    def _random_views(self, wanted: Sequence[int], epoch: int, picture: Picture, position: int) -> dict[int, Tensor]:
-        seed = self.seed << 96 | epoch << 48 | position
-        views = training_views(picture, wanted, max(self.resolutions), self.augmentation, seed)
-        return dict(zip(wanted, views, strict=True))
+    def _example(self, wanted: Sequence[int], epoch: int | None, sample: Sample) -> Keyed:
+        draw = None
+        if epoch is not None:
+            draw = Draw(self.augmentation, self.seed << 96 | epoch << 48 | sample.position, max(self.resolutions))
+        views, target = EXAMPLES[self.kind](sample, wanted, draw, self.cropped)
+        return dict(zip(wanted, views, strict=True)), target
 
-    def _centre_views(self, picture: Picture, position: int) -> dict[int, Tensor]:
-        return dict(zip(self.resolutions, evaluation_views(picture, self.resolutions, self.cropped), strict=True))
-
-    def _view(self, viewer: Viewer, sample: Sample) -> dict[Any, Tensor]:
+    def _made(self, make: Maker, sample: Sample) -> Keyed:
         try:
-            return viewer(Picture(sample.image), sample.position)
+            return make(sample)
         except DataError as error:
             shard = self.reader.locate(sample.position)
             raise DataError(f"sample {sample.position}, in {shard}, is unusable: {error}") from None
 
-    def _batch(self, samples: list[Sample], viewer: Viewer, mapper: Callable[..., Iterator[Any]] = map) -> Batch:
-        views: dict[Any, np.ndarray] = {}
-        for row, made in enumerate(mapper(partial(self._view, viewer), samples)):
-            for key, view in made.items():
-                if not row:
-                    views[key] = np.empty((len(samples), *view.shape[1:], 3), dtype=np.uint8)
-                views[key][row] = view.permute(1, 2, 0).numpy()
-        return Batch(
-            {key: torch.from_numpy(pixels).permute(0, 3, 1, 2) for key, pixels in views.items()},
-            torch.tensor([sample.label for sample in samples]),
-            torch.tensor([sample.position for sample in samples]),
-        )
+    def _batch(self, samples: list[Sample], make: Maker, mapper: Callable[..., Iterator[Keyed]] = map) -> Batch:
+        collate = batches.listed if self.kind == "boxes" else batches.stacked
+        return collate(mapper(partial(self._made, make), samples), [sample.position for sample in samples])
 
     def _stream(
         self, produce: Callable[[int, int], Iterator[Batch]], processes: int, pieces_per_batch: int
@@ -162,7 +149,7 @@ class ShardLoader:
             loader = DataLoader(_Pieces(produce), batch_size=None, num_workers=processes, generator=torch.Generator())
             pieces = iter(loader)
         while group := [_or_raise(piece) for piece in islice(pieces, pieces_per_batch)]:
-            yield _join(group, self.pin_memory)
+            yield batches.join(group, self.pin_memory)
 
 
 class _Pieces(IterableDataset):
@@ -184,22 +171,8 @@ def _or_raise(piece: Batch | DataError) -> Batch:
     return piece
 
 
-def _join(pieces: list[Batch], pin_memory: bool) -> Batch:
-    if len(pieces) == 1 and not pin_memory:
-        return pieces[0]
-
-    def joined(parts: list[Tensor]) -> Tensor:
-        layout = torch.channels_last if parts[0].ndim == 4 else torch.contiguous_format
-        shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        return torch.cat(
-            parts, out=torch.empty(shape, dtype=parts[0].dtype, memory_format=layout, pin_memory=pin_memory)
-        )
-
-    return Batch(
-        {key: joined([piece.views[key] for piece in pieces]) for key in pieces[0].views},
-        joined([piece.targets for piece in pieces]),
-        joined([piece.indices for piece in pieces]),
-    )
+def _viewed(viewer: Viewer, sample: Sample) -> Keyed:
+    return viewer(Picture(sample.image), sample.position), sample.label
 
 
 def _windows(steps: range, lanes: int) -> Iterator[range]:

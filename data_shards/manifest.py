@@ -6,7 +6,7 @@ import json
 import os
 import zlib
 from collections.abc import Sequence
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -16,7 +16,7 @@ from data_shards.errors import DataError, MissingFile
 
 MANIFEST = "manifest.json"
 FORMAT = "pacfno-shards"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 has `kind`. A set of images is still written as 1, which any release opens.
 
 # A sample's range holds its whole tar records, so the checksum covers headers too.
 # `image_start` is counted from `start`.
@@ -30,6 +30,9 @@ INDEX_ROW = np.dtype(
         ("label", "<i4"),
     ]
 )
+
+
+Kind = Literal["images", "voxels", "boxes"]
 
 
 class Record(BaseModel):
@@ -55,7 +58,8 @@ class Split(Record):
 
 class Manifest(Record):
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
+    kind: Kind = "images"
     classes: tuple[str, ...]
     splits: dict[str, Split]
     generated: bool = False
@@ -70,7 +74,7 @@ class ShardSet:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = storage.absolute(location)
         self.manifest = _read_manifest(storage.join(self.location, MANIFEST))
-        self.classes = self.manifest.classes
+        self.classes, self.kind = self.manifest.classes, self.manifest.kind
 
     @property
     def identity(self) -> str:

@@ -4,16 +4,36 @@ import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from data_shards import storage
 from data_shards.errors import DataError
-from data_shards.manifest import FORMAT, FORMAT_VERSION, MANIFEST, ShardSet
+from data_shards.manifest import FORMAT, MANIFEST, ShardSet
 from data_shards.sources import demo, foreign, layouts
-from data_shards.sources.source import fingerprint
+from data_shards.sources.source import Source, fingerprint
 
 ORIGIN = "origin.txt"  # a digest of the source and the options, by which an attempt is known again
+WRITER_VERSION = 1  # raise it when the same source would be written otherwise, so that cached sets are made anew
+
+
+class _Found(NamedTuple):
+    """A source whose layout is known."""
+
+    location: str
+    layout: str
+    shards: list[str]  # others' WebDataset shards, if that is what it is
+
+    def origin(self, short_side: int | None = None, seed: int = 0, asked_layout: str | None = None) -> str:
+        if self.layout == demo.NAME:
+            content = demo.VERSION
+        else:
+            content = foreign.fingerprint(self.shards) if self.shards else fingerprint(Path(self.location))
+        return hashlib.sha256(repr((WRITER_VERSION, content, short_side, seed, asked_layout)).encode()).hexdigest()
+
+    def read(self, seed: int) -> Source:
+        return demo.read() if self.layout == demo.NAME else layouts.read(Path(self.location), self.layout, seed)
 
 
 def open_data(data: str, announce: Callable[[str], None] = lambda message: None) -> ShardSet:
@@ -21,12 +41,13 @@ def open_data(data: str, announce: Callable[[str], None] = lambda message: None)
     location = _locate(data)
     if location != demo.NAME and _is_shard_set(location):
         return ShardSet(location)
-    origin = _origin(location)
+    found = _find(location)
+    origin = found.origin()
     name = "".join(c for c in location.rpartition("/")[2] if c.isascii() and (c.isalnum() or c == "-"))[:40]
     out = storage.home("shards", f"{name}-{origin[:12]}")
     if MANIFEST not in storage.sizes(out):
         announce(f"Preparing {data} in {out}, once.")
-    return _make(location, out, origin)
+    return _make(found, out, origin)
 
 
 def shard(
@@ -43,7 +64,10 @@ def shard(
         raise DataError(f"{location} is a shard set already; pass it to --data, or copy the folder")
     if out == location or out.startswith(location + "/"):
         raise DataError(f"{out} lies inside the source, which is never changed; choose a folder outside it")
-    return _make(location, out, _origin(location, short_side, seed, layout), short_side, seed, skip_bad, layout)
+    found = _find(location, layout)
+    if found.shards and short_side:
+        raise DataError("WebDataset shards are indexed where they lie, so --short_side cannot shrink them")
+    return _make(found, out, found.origin(short_side, seed, layout), short_side, seed, skip_bad)
 
 
 def _locate(data: str) -> str:
@@ -59,32 +83,16 @@ def _is_shard_set(location: str) -> bool:
     return ours or (MANIFEST in names and any(name.endswith(".index.npy") for name in names))
 
 
-def _origin(location: str, short_side: int | None = None, seed: int = 0, layout: str | None = None) -> str:
+def _find(location: str, layout: str | None = None) -> _Found:
     if location == demo.NAME:
-        content = demo.VERSION
-    elif shards := _foreign_shards(location, layout):
-        content = foreign.fingerprint(shards)
-    else:
-        content = fingerprint(Path(location))
-    return hashlib.sha256(repr((FORMAT_VERSION, content, short_side, seed, layout)).encode()).hexdigest()
-
-
-def _foreign_shards(location: str, layout: str | None) -> list[str]:
-    """The WebDataset shards at `location`, or none if it is a source to be sharded."""
+        return _Found(location, demo.NAME, [])
     is_folder = not storage.is_remote(location) and Path(location).is_dir()
-    if is_folder and layouts.recognise(Path(location), layout) != foreign.LAYOUT:
-        return []
-    return foreign.find_shards(location)
+    layout = layouts.recognise(Path(location), layout) if is_folder else foreign.LAYOUT
+    return _Found(location, layout, foreign.find_shards(location) if layout == foreign.LAYOUT else [])
 
 
 def _make(
-    location: str,
-    out: str,
-    origin: str,
-    short_side: int | None = None,
-    seed: int = 0,
-    skip_bad: bool = False,
-    layout: str | None = None,
+    found: _Found, out: str, origin: str, short_side: int | None = None, seed: int = 0, skip_bad: bool = False
 ) -> ShardSet:
     # Two runs that start together on the same new data take turns. The system frees the lock of a dead process.
     with FileLock(storage.node_folder("locks") / hashlib.sha256(os.fsencode(out)).hexdigest()[:16]):
@@ -96,19 +104,13 @@ def _make(
             raise DataError(
                 f"{out} holds another shard set or other files, which are never overwritten; choose a new folder"
             )
-        from data_shards import (
-            writer,
-        )  # webdataset imports torch, which finding a finished set can do without
+        # webdataset imports torch, which finding a finished set can do without.
+        from data_shards import writer
 
-        shards = [] if location == demo.NAME else _foreign_shards(location, layout)
-        if shards and short_side:
-            raise DataError("WebDataset shards are indexed where they lie, so --short_side cannot shrink them")
-        source = (
-            None if shards else demo.read() if location == demo.NAME else layouts.read(Path(location), layout, seed)
-        )
+        source = None if found.shards else found.read(seed)
         if not same:
             writer.discard_attempt(out)
             storage.write(storage.join(out, ORIGIN), origin)
         if source is None:
-            return foreign.index_shards(shards, out, seed, skip_bad)
+            return foreign.index_shards(found.shards, out, seed, skip_bad)
         return writer.write_shards(source, out, short_side, seed, skip_bad)

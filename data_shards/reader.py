@@ -1,5 +1,6 @@
 """Positions in, checked samples out. Neighbours are read together, and reads run ahead of their use."""
 
+import tarfile
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -23,7 +24,16 @@ READS_AHEAD = 64
 class Sample(NamedTuple):
     position: int
     label: int
-    image: memoryview
+    image: memoryview  # or a voxel grid
+    rest: memoryview  # its tar records from the image's end on
+
+    @property
+    def annotation(self) -> bytes:
+        """The file that follows the image."""
+        header = -len(self.image) % tarfile.BLOCKSIZE
+        start = header + tarfile.BLOCKSIZE
+        size = tarfile.TarInfo.frombuf(bytes(self.rest[header:start]), "utf-8", "strict").size
+        return bytes(self.rest[start : start + size])
 
 
 class Run(NamedTuple):
@@ -114,5 +124,6 @@ def _checked(data: bytes, first: int, rows: list[tuple[int, ...]]) -> list[Sampl
         records = view[start - rows[0][0] :][:size]
         if len(records) != size or zlib.crc32(records) != crc32:
             return None
-        samples.append(Sample(position, label, records[image_start : image_start + image_size]))
+        end = image_start + image_size
+        samples.append(Sample(position, label, records[image_start:end], records[end:]))
     return samples

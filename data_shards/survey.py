@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_shards import voxels
 from data_shards.errors import DataError
 from data_shards.images import Picture
 from data_shards.manifest import ShardSet
@@ -13,7 +14,7 @@ SIZES_SAMPLED = 200
 
 
 class Description(NamedTuple):
-    by_class: np.ndarray  # counts
+    by_class: np.ndarray  # counts; an image with boxes goes by its first
     size: int  # bytes
     short_sides: tuple[int, int, int]  # least, most and median, over a sample
 
@@ -23,7 +24,7 @@ def describe(shards: ShardSet, split: str) -> Description:
     reader = SplitReader(shards, split)
     spread = np.unique(np.linspace(0, len(reader.index) - 1, SIZES_SAMPLED).astype(int))
     pictures = (Picture(sample.image) for (sample,) in reader.steps([spread[:, None]], 1))
-    sides = sorted(min(picture.height, picture.width) for picture in pictures)
+    sides = [voxels.SIDE] if shards.kind == "voxels" else sorted(min(own.height, own.width) for own in pictures)
     by_class = np.bincount(reader.index["label"], minlength=len(shards.classes))
     return Description(by_class, int(reader.index["size"].sum()), (sides[0], sides[-1], sides[len(sides) // 2]))
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from data_shards.images import Picture
 
 CROP_FRACTION = 0.875
+LONG_SIDE = 1333 / 800  # the most that a scene's long side is, over its resolution
 
 Policy = Literal["imagenet", "rand", "trivial"]
 
@@ -57,6 +58,13 @@ def evaluation_views(picture: Picture, resolutions: Sequence[int], cropped: bool
     """`cropped` says that the picture is an evaluation crop already, and is only to be resized."""
     image = as_tensor(picture.pixels())
     return [resize(image, r, r) if cropped else centre_view(image, r) for r in resolutions]
+
+
+def scene_views(image: Tensor, resolutions: Sequence[int]) -> list[Tensor]:
+    """The whole image, with its short side at each resolution, or less if it is very long."""
+    height, width = image.shape[1:]
+    scales = (r / max(min(height, width), max(height, width) / LONG_SIDE) for r in resolutions)
+    return [resize(image, max(1, round(height * scale)), max(1, round(width * scale))) for scale in scales]
 
 
 def training_views(

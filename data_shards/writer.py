@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from webdataset import TarWriter
 
-from data_shards import storage
+from data_shards import storage, voxels
 from data_shards.errors import DataError
 from data_shards.images import storable
 from data_shards.manifest import (
+    FORMAT_VERSION,
     INDEX_ROW,
+    Kind,
     Manifest,
     Shard,
     ShardSet,
@@ -22,6 +24,7 @@ from data_shards.manifest import (
     write_split,
 )
 from data_shards.parallel import in_parallel
+from data_shards.sources.coco import Scene
 from data_shards.sources.source import Item, Source, refuse_unusable
 
 MOST_PER_SHARD = 2048  # about 220 MB of ImageNet
@@ -35,6 +38,7 @@ class _Job(NamedTuple):
     name: str
     first_key: int
     items: list[Item]
+    kind: Kind
     short_side: int | None
     done: bool
 
@@ -54,8 +58,10 @@ def write_shards(
     refuse_unusable(bad, skip_bad)
     splits = {name: write_split(folder, name, shards) for name, shards in parts.items()}
     if empty := [name for name, split in splits.items() if not split.count]:
-        raise DataError(f"no image of the {empty[0]} split is usable")
+        raise DataError(f"no sample of the {empty[0]} split is usable")
     manifest = Manifest(
+        format_version=1 if source.kind == "images" else FORMAT_VERSION,
+        kind=source.kind,
         classes=source.classes,
         splits=splits,
         generated=source.generated,
@@ -86,7 +92,7 @@ def _plan(source: Source, folder: str, short_side: int | None, seed: int) -> Ite
             name = f"{split}-{number:06d}.tar"
             chosen = [items[position] for position in order[first : first + length]]
             done = name in present and name + RECEIPT in present
-            yield _Job(folder, split, name, first, chosen, short_side if split == "train" else None, done)
+            yield _Job(folder, split, name, first, chosen, source.kind, short_side if split == "train" else None, done)
 
 
 def _write_shard(job: _Job) -> tuple[np.ndarray, int, dict[str, str]]:
@@ -100,16 +106,29 @@ def _write_shard(job: _Job) -> tuple[np.ndarray, int, dict[str, str]]:
         with TarWriter(file, user="", group="", encoder=False, compress=False, mtime=0) as tar:
             for key, item in enumerate(job.items, job.first_key):
                 try:
-                    image = storable(item.read(), job.short_side)
+                    files = _files(item, job.kind, job.short_side)
                 except DataError as error:
                     bad[_printable(item.name)] = _printable(str(error))
                     continue
-                # Before the image come the label's header and block, and its own header.
-                spans.append(Span(tar.tarstream.offset, 3 * TAR_BLOCK, len(image), item.label))
-                tar.write({"__key__": f"{key:09d}", "cls": b"%d" % item.label, "jpg": image})
+                # Files are written in the order of their names. A label takes a header and a block.
+                start, content = (3 if "cls" in files else 1) * TAR_BLOCK, files.get("jpg") or files["npz"]
+                spans.append(Span(tar.tarstream.offset, start, len(content), item.label))
+                tar.write({"__key__": f"{key:09d}", **files})
         size, rows = file.tell(), index_rows(file, spans)
     storage.write(location + RECEIPT, json.dumps({"rows": rows.tolist(), "size": size, "bad": bad}))
     return rows, size, bad
+
+
+def _files(item: Item, kind: Kind, short_side: int | None) -> dict[str, bytes]:
+    """A sample's files, by their suffixes."""
+    if kind == "voxels":
+        return {"cls": b"%d" % item.label, "npz": voxels.encode(voxels.voxelise(item.read(), item.name))}
+    image = storable(item.read(), short_side)
+    return (
+        {"jpg": image, "json": item.annotation}
+        if isinstance(item, Scene)
+        else {"cls": b"%d" % item.label, "jpg": image}
+    )
 
 
 def _printable(text: str) -> str:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pacfno.errors import ModelError
     from pacfno.fourier.pacfno import PACFNO
+    from pacfno.pretrained import resize_baseline
     from pacfno.saving import load
     from pacfno.wavelets.convert import to_wavecnet
     from pacfno.wavelets.layers import DWT, IDWT, WaveletDownsample
 
-__all__ = ["DWT", "IDWT", "PACFNO", "ModelError", "WaveletDownsample", "load", "to_wavecnet"]
+__all__ = ["DWT", "IDWT", "PACFNO", "ModelError", "WaveletDownsample", "load", "resize_baseline", "to_wavecnet"]
 
 _HOMES = {
     "DWT": "wavelets.layers",
@@ -19,6 +20,7 @@ _HOMES = {
     "ModelError": "errors",
     "WaveletDownsample": "wavelets.layers",
     "load": "saving",
+    "resize_baseline": "pretrained",
     "to_wavecnet": "wavelets.convert",
 }
 

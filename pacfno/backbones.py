@@ -1,4 +1,4 @@
-"""Backbones by name, from timm and torchvision."""
+"""Backbones by name, from timm and torchvision, and our own for voxels."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ import torchvision
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
+from pacfno import voxel_networks
 from pacfno.errors import ModelError, suggestion
 
 TORCHVISION = "torchvision/"
@@ -25,6 +26,8 @@ def create_backbone(
 ) -> Backbone:
     """The network called `name`. Without `classes` and `size`, it has those that it was published with."""
     create = _from_torchvision if name.startswith(TORCHVISION) else _from_timm
+    if name in voxel_networks.NETWORKS:
+        create = _for_voxels
     return create(name, classes, size, pretrained)
 
 
@@ -34,13 +37,21 @@ def imagenet_synsets(outputs: int) -> tuple[str, ...] | None:
     return tuple(ImageNetInfo(subset).label_names()) if subset else None
 
 
+def _for_voxels(name: str, classes: int | None, size: int | None, pretrained: bool) -> Backbone:
+    if pretrained:
+        raise ModelError(f"{name} has no published weights; set model.pretrained to false, or to an earlier run")
+    if size not in (None, voxel_networks.SIDE):
+        raise ModelError(f"{name} takes grids of side {voxel_networks.SIDE}, not {size}; set model.size to null")
+    return Backbone(voxel_networks.NETWORKS[name](classes or 1), voxel_networks.SIDE, (0.0,), (1.0,), "fc")
+
+
 def _from_timm(name: str, classes: int | None, size: int | None, pretrained: bool) -> Backbone:
     try:
         published = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     except RuntimeError:  # a known architecture with an unknown tag
         published = None
     if published is None:
-        known = timm.list_pretrained() + timm.list_models()
+        known = timm.list_pretrained() + timm.list_models() + list(voxel_networks.NETWORKS)
         raise ModelError(f"unknown backbone {name!r}{suggestion(name, known)}; use a timm name or torchvision/NAME")
     options: dict[str, Any] = {"img_size": size} if size and published.fixed_input_size else {}
     network = timm.create_model(name, pretrained=pretrained, num_classes=classes, **options)

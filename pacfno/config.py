@@ -1,10 +1,22 @@
 """What a model is made of. Imports no torch, so that options are checked quickly."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
 
 from pacfno.wavelets.filters import filter_bank
+
+Band = Literal["all", "low", "high"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "area"]
+Mode = Literal["low", "average", "concat", "blur"]
+Kind = Literal["images", "voxels", "boxes"]
+
+VOXEL_BACKBONES = ("vgg9_3d", "resnet16_3d")
+
+
+def added(default: Any) -> Any:
+    """Declares a key that stored runs may lack. At its default it stays out of digests, so they are found again."""
+    return Field(default, json_schema_extra={"added": True})
 
 
 class Section(BaseModel):
@@ -12,22 +24,54 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
+    def unused_additions(self) -> set[str]:
+        """The dotted names of the `added` keys that have their defaults."""
+        names = set()
+        for name, field in type(self).model_fields.items():
+            if isinstance(value := getattr(self, name), Section):
+                names |= {f"{name}.{key}" for key in value.unused_additions()}
+            elif field.json_schema_extra and value == field.default:
+                names.add(name)
+        return names
+
 
 class ModelConfig(Section):
     backbone: str = "resnet18.tv_in1k"
-    """A timm name, or torchvision/NAME."""
+    """A timm name or torchvision/NAME; for voxels, vgg9_3d or resnet16_3d."""
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = True
     """true (the published weights), false, a weights file or an earlier run."""
     size: Annotated[int, Field(ge=8)] | None = None
-    """The side of the backbone's input; by default the one that it was published with."""
-    front: Literal["pacfno", "resize"] = "pacfno"
-    """What comes before the backbone: pacfno or resize."""
+    """The side of the backbone's input, by default as published; for a detector the short side, by default 800."""
+    front: Literal["pacfno", "resize", "fno", "uno", "afno", "sr"] = "pacfno"
+    """What comes before the backbone: pacfno, resize, fno, uno, afno or sr."""
     stages: PositiveInt = 1
     """PAC-FNO blocks in each branch (the paper's n)."""
     branches: PositiveInt = 2
     """Parallel PAC-FNO branches (the paper's m)."""
+    band: Band = added("all")
+    """The frequencies that PAC-FNO's R acts on: all, low or high."""
+    random_start: bool = added(False)
+    """Start a Fourier front at random, as the authors do, and not as bicubic enlargement."""
+    interpolation: Interpolation = added("bicubic")
+    """How the resize and sr fronts enlarge: nearest, bilinear, bicubic or area."""
+    sr: tuple[str, ...] = added(())
+    """For the sr front, a checkpoint that spandrel loads for each scale."""
     wavelet: str | None = None
     """Makes the backbone a WaveCNet: haar, ch2.2, db2, ..., or null for none."""
+    mode: Mode = added("low")
+    """What down-samples: the wavelet's low band, the average or concat of its bands, or, with no wavelet, blur."""
+    detector: Literal["faster_rcnn", "retinanet"] | None = added(None)
+    """Makes the model a detector: faster_rcnn or retinanet."""
+
+    @property
+    def kind(self) -> Kind:
+        """The kind of data that the model learns from."""
+        return "boxes" if self.detector else "voxels" if self.backbone in VOXEL_BACKBONES else "images"
+
+    @property
+    def down_sampling(self) -> tuple[str | None, Mode] | None:
+        """The arguments of `to_wavecnet`, or None if the backbone stays as published."""
+        return (self.wavelet, self.mode) if self.wavelet or self.mode == "blur" else None
 
     @field_validator("wavelet")
     @classmethod
@@ -36,3 +80,20 @@ class ModelConfig(Section):
             return None
         filter_bank(name)
         return name
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.kind != "images" and self.front != "resize":
+            raise ValueError(
+                f"the {self.front} front makes square 2D images, so it cannot come before "
+                f"{self.detector or self.backbone}; set model.front to resize"
+            )
+        if self.detector and self.backbone in VOXEL_BACKBONES:
+            raise ValueError(f"a detector needs a 2D ResNet, not {self.backbone}; change model.backbone")
+        if (self.front == "sr") != bool(self.sr):
+            raise ValueError("model.front sr and the checkpoints in model.sr go together; give both")
+        if self.mode == "blur" and self.wavelet:
+            raise ValueError("the blur mode uses no wavelet; set model.wavelet to null")
+        if self.mode in ("average", "concat") and not self.wavelet:
+            raise ValueError(f"the {self.mode} mode needs a wavelet; set model.wavelet")
+        return self

@@ -8,17 +8,19 @@ from importlib.util import find_spec
 import torch
 
 from pacfno.errors import ModelError
-from pacfno.model import Classifier
+from pacfno.model import Model
 
 TOLERANCE = 1e-3
 
 
-def export_onnx(model: Classifier, size: int) -> tuple[bytes, float]:
+def export_onnx(model: Model, size: int) -> tuple[bytes, float]:
     """The file's content, and the largest difference that was seen between its logits and the model's.
 
-    Its input, "images", is float32 (batch, 3, size, size) in [0, 1], for any batch. Its output is "logits".
-    The class names are in its metadata.
+    Its input, "images", is float32 (batch, 3, size, size) in [0, 1], or a batch of grids, for any batch.
+    Its output is "logits". The class names are in its metadata.
     """
+    if model.config.detector:
+        raise ModelError("only classifiers can be exported; run a detector with `pacfno predict` or `pacfno.load`")
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise ModelError("export needs an extra; in the project's folder run `pip install '.[export]'`")
     import onnxruntime
@@ -29,7 +31,7 @@ def export_onnx(model: Classifier, size: int) -> tuple[bytes, float]:
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             model.eval(),
-            (torch.rand(2, 3, size, size, generator=random),),
+            (torch.rand(2, *model.input_shape(size), generator=random),),
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=[{0: torch.export.Dim("batch")}],
@@ -44,7 +46,7 @@ def export_onnx(model: Classifier, size: int) -> tuple[bytes, float]:
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     differences = []
     for batch in (1, 3):
-        images = torch.rand(batch, 3, size, size, generator=random)
+        images = torch.rand(batch, *model.input_shape(size), generator=random)
         with torch.no_grad():
             differences.append(
                 (torch.from_numpy(session.run(None, {"images": images.numpy()})[0]) - model(images)).abs().max()

@@ -1,46 +1,102 @@
 """The assembled model: normalise, front, backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from pacfno.backbones import create_backbone
-from pacfno.config import ModelConfig
+from pacfno.config import Interpolation, ModelConfig
 from pacfno.errors import ModelError
-from pacfno.fronts import FRONTS
+from pacfno.fronts import FRONTS, Resize
+from pacfno.super_resolution import SuperResolution
 from pacfno.wavelets.convert import to_wavecnet
 
 
-class Classifier(nn.Module):
-    """Images in [0, 1], (B, 3, h, w) for any h and w -> logits, (B, len(classes)).
+class Model(nn.Module):
+    """What training and the model file need of classifiers and detectors alike.
 
     It is made with random weights; see `pacfno.pretrained` and `pacfno.load` for trained ones.
+    """
+
+    front: nn.Module
+    backbone: nn.Module
+
+    def __init__(self, config: ModelConfig, classes: Sequence[str], size: int, head: str) -> None:
+        """`head` names the module that depends on the classes."""
+        super().__init__()
+        self.config, self.classes = config.model_copy(update={"size": size}), tuple(classes)
+        self.size, self.head = size, head
+
+    def convert(self, config: ModelConfig) -> None:
+        """Give the backbone, which is as published, the down-sampling of `config`."""
+        self.config = self.config.model_copy(update={"wavelet": config.wavelet, "mode": config.mode})
+        if config.down_sampling:
+            to_wavecnet(self.backbone, *config.down_sampling)
+        for parameter in self.backbone.parameters():
+            if parameter.ndim in (4, 5):
+                parameter.data = channels_last(parameter.data)
+
+    def backbone_input(self, images: Any) -> Tensor:
+        raise NotImplementedError
+
+    def input_shape(self, resolution: int) -> tuple[int, ...]:
+        """Of one sample."""
+        return (1, *[resolution] * 3) if self.config.kind == "voxels" else (3, resolution, resolution)
+
+
+class Classifier(Model):
+    """Images in [0, 1], (B, 3, h, w) for any h and w -> logits, (B, len(classes)).
+
+    With a 3D backbone it takes occupancy grids, (B, 1, 32, 32, 32).
     """
 
     mean: Tensor
     std: Tensor
 
     def __init__(self, config: ModelConfig, classes: Sequence[str]) -> None:
-        super().__init__()
         backbone = create_backbone(config.backbone, len(classes), config.size)
-        self.size, self.classes, self.head = backbone.size, tuple(classes), f"backbone.{backbone.head}"
-        self.config = config.model_copy(update={"size": self.size})
-        self.register_buffer("mean", torch.tensor(backbone.mean).view(3, 1, 1))
-        self.register_buffer("std", torch.tensor(backbone.std).view(3, 1, 1))
-        self.front = FRONTS[config.front](self.size, config)
-        self.backbone = to_wavecnet(backbone.network, config.wavelet) if config.wavelet else backbone.network
-        for parameter in self.backbone.parameters():
-            if parameter.ndim == 4:
-                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        super().__init__(config, classes, backbone.size, f"backbone.{backbone.head}")
+        self.register_buffer("mean", torch.tensor(backbone.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(backbone.std).view(-1, 1, 1))
+        self.front = FRONTS[config.front](self.size, config) if config.kind == "images" else nn.Identity()
+        self.backbone = backbone.network
+        self.convert(config)
+
+    def interpolate(self, interpolation: Interpolation) -> Self:
+        """Change how the resize front enlarges."""
+        self._require_resize("another interpolation")
+        self.config = self.config.model_copy(update={"interpolation": interpolation})
+        self.front = Resize(self.size, interpolation)
+        return self
+
+    def super_resolve(self, upscalers: Mapping[int, nn.Module]) -> Self:
+        """Put frozen networks before the resize front. Each enlarges RGB in [0, 1] by the scale that is its key."""
+        self._require_resize("super-resolution")
+        self.front = SuperResolution(upscalers, self.front, self.size, self.mean, self.std)
+        self.config = self.config.model_copy(update={"front": "sr", "sr": tuple(self.front.upscalers)})
+        return self
+
+    def _require_resize(self, purpose: str) -> None:
+        if not isinstance(self.front, Resize):
+            raise ModelError(f"{purpose} is for image classifiers with the resize front, such as a backbone's name")
 
     def normalise(self, images: Tensor) -> Tensor:
-        if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+        shape = self.input_shape(self.size)
+        if images.ndim != 1 + len(shape) or images.shape[1] != shape[0] or not images.is_floating_point():
             raise ModelError(
-                "a model takes floats in [0, 1] of shape (B, 3, h, w), "
+                f"a model takes floats in [0, 1] of shape {'(B, 3, h, w)' if shape[0] == 3 else '(B, 1, d, h, w)'}, "
                 f"not {images.dtype} of shape {tuple(images.shape)}"
             )
         return (images - self.mean) / self.std
 
+    def backbone_input(self, images: Tensor) -> Tensor:
+        return channels_last(self.front(self.normalise(images)))
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(self.front(self.normalise(images)).contiguous(memory_format=torch.channels_last))
+        return self.backbone(self.backbone_input(images))
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)

@@ -12,12 +12,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pacfno.config import ModelConfig
+from pacfno.creation import create_model
 from pacfno.errors import ModelError
-from pacfno.model import Classifier
+from pacfno.model import Model
 
 MODEL_FILE = "model.safetensors"
 FORMAT = "pacfno-model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Stored(NamedTuple):
@@ -32,7 +33,7 @@ def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
     return safetensors.torch.save(plain, metadata)
 
 
-def to_bytes(model: Classifier) -> bytes:
+def to_bytes(model: Model) -> bytes:
     """The content of a model file."""
     # `pretrained` may be a path on the author's machine, which a published model should not carry.
     config = model.config.model_copy(update={"pretrained": bool(model.config.pretrained)})
@@ -72,13 +73,13 @@ def read(file: Path) -> Stored | None:
     return Stored(safetensors.torch.load_file(file), config, tuple(json.loads(metadata["classes"])))
 
 
-def load(path: str | PathLike[str]) -> Classifier:
+def load(path: str | PathLike[str]) -> Model:
     """The model in a run folder or a model file, on the CPU and in eval mode. It needs no network."""
     file = model_file(path)
     stored = read(file)
     if stored is None:
         raise ModelError(f"{file} is not a whole pacfno model; give a run folder or its {MODEL_FILE}")
     with torch.random.fork_rng(devices=[]):
-        model = Classifier(stored.config, stored.classes)
+        model = create_model(stored.config, stored.classes, stored.tensors)
     model.load_state_dict(stored.tensors)
     return model.eval()

@@ -1,6 +1,7 @@
 """Small data sets and runs, made for the tests."""
 
 import io
+import json
 import tarfile
 
 import numpy as np
@@ -65,6 +66,50 @@ def foreign_shards(folder, sizes, label=lambda number: number % 3, split="train"
             number += 1
         put(folder / f"set-{split}-{shard:03d}.tar", tar_of(files))
     return folder
+
+
+def solids(root, **counts):
+    """Generated meshes in ModelNet's layout: four shapes, each stretched at random and turned about its axis."""
+    import trimesh
+
+    shapes = {
+        "ball": lambda: trimesh.creation.icosphere(2),
+        "box": trimesh.creation.box,
+        "cone": lambda: trimesh.creation.cone(1, 2, sections=16),
+        "ring": lambda: trimesh.creation.torus(1, 0.3, 16, 8),
+    }
+    random = np.random.default_rng(0)
+    for split, count in counts.items():
+        for name, make in shapes.items():
+            for number in range(count):
+                mesh = make().apply_scale(random.uniform(0.6, 1.4, 3))
+                mesh.apply_transform(trimesh.transformations.rotation_matrix(random.uniform(0, 6.3), [0, 0, 1]))
+                put(root / name / split / f"{name}_{number:04d}.off", mesh.export(file_type="off"))
+    return root
+
+
+def scenes(root, **counts):
+    """COCO's layout, with rectangles on grey. Of every four images one has none, and one has a crowd region too."""
+    random = np.random.default_rng(0)
+    categories = [{"id": 10 * (label + 1), "name": name} for label, name in enumerate(COLOURS)]
+    for split, count in counts.items():
+        images, annotations = [], []
+        for number in range(count):
+            width, height = (120, 80) if number % 2 else (90, 130)
+            image = Image.new("RGB", (width, height), "grey")
+            for place in range([1, 2, 0, 2][number % 4]):
+                category = categories[random.integers(3)]
+                left, top = 3 + 44 * place, int(random.integers(2, 30))
+                box = [left, top, int(random.integers(16, 40)), int(random.integers(20, 48))]
+                image.paste(COLOURS[category["name"]], (left, top, left + box[2], top + box[3]))
+                crowd = int(number % 4 == 3 and place == 1)
+                annotation = {"image_id": 7 + number, "category_id": category["id"], "bbox": box, "iscrowd": crowd}
+                annotations.append(annotation | {"id": 1 + len(annotations), "area": box[2] * box[3]})
+            images.append({"id": 7 + number, "file_name": f"{number}.jpg", "width": width, "height": height})
+            image.save(put(root / f"{split}2017" / f"{number}.jpg", b""), quality=95)
+        content = {"images": images, "annotations": annotations, "categories": categories}
+        put(root / "annotations" / f"instances_{split}2017.json", json.dumps(content))
+    return root
 
 
 def tiny_job(shards, out, **changes):

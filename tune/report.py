@@ -79,7 +79,7 @@ def hand_back(folder: RunFolder, study: optuna.Study, space: Space, recipe: Conf
             if best.number and ended[0].status == "complete"
             else ""
         )
-        + ". The objective is mean top-1 (%) over the resolutions, on held-out training images. "
+        + ". The objective is mean top-1 (%), or AP, over the resolutions, on held-out training images. "
         f"Pruning saved {saved:.0%} of the steps."
     )
     table = tables.Table(

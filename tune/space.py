@@ -14,8 +14,17 @@ from cluster.errors import RunError
 from data_shards import storage
 
 WAVELETS = [None, "haar", "ch2.2", "ch3.3", "ch4.4", "ch5.5", "db2", "db3", "db4"]
-FIXED = ("data", "out", "workers", "holdout")  # trials that differed in these could not be compared
-PACFNO_ONLY = ("model.stages", "model.branches", "optimizer.spectral_lr_scale")
+FIXED = ("data", "out", "workers", "holdout", "model.sr", "model.detector")  # all trials share these
+# Keys that do something only before certain fronts.
+FRONTS_OF = {
+    "model.stages": ("pacfno",),
+    "model.branches": ("pacfno",),
+    "model.band": ("pacfno",),
+    "model.random_start": ("pacfno", "fno", "uno", "afno"),
+    "model.interpolation": ("resize", "sr"),
+    "optimizer.front_lr_scale": ("pacfno", "fno", "uno", "afno"),
+    "optimizer.spectral_lr_scale": ("pacfno", "fno", "uno"),
+}
 WEIGHT_KEYS = ("model.backbone", "model.pretrained", "model.size")  # their weights are fetched in advance
 # Whether other keys matter depends on these, so they are drawn first.
 DECIDING = ("model.front", "stage1.epochs", "stage2.epochs", "stage1.backbone_lr", "stage2.backbone_lr")
@@ -58,11 +67,11 @@ class Space:
 
     def matters(self, key: str, values: Mapping[str, Any]) -> bool:
         section, _, name = key.partition(".")
-        has_front = values["model.front"] != "resize"
+        has_front = values["model.front"] not in ("resize", "sr")
         if section in ("stage1", "stage2") and name != "epochs":
             sets_no_rate = name == "lr" and not (has_front or self.new_head or values[f"{section}.backbone_lr"] is None)
             return bool(values[f"{section}.epochs"]) and not sets_no_rate
-        return has_front or key not in PACFNO_ONLY
+        return key not in FRONTS_OF or values["model.front"] in FRONTS_OF[key]
 
     def describe(self) -> dict[str, str]:
         return {f"space.{key}": optuna.distributions.distribution_to_json(d) for key, d in self.distributions.items()}

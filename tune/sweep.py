@@ -12,7 +12,6 @@ from pydantic import PositiveFloat, PositiveInt
 from cluster import display, keys, recipes
 from cluster.config import Config
 from cluster.errors import plain_errors
-from data_shards.prepare import open_data
 from pacfno.config import Section
 
 TRIALS = 20
@@ -35,8 +34,7 @@ def main(argv: list[str]) -> None:
         parser.add_argument("--recipe", metavar="NAME", help=recipes.HELP)
         named, values = parser.parse(argv)
         options = keys.build(SweepOptions, {key: values.pop(key) for key in SweepOptions.model_fields if key in values})
-        config = recipes.configure(named.recipe, values)
-        shards = open_data(config.data, display.note)
+        config, shards = recipes.configure_with_data(named.recipe, values, display.note)
         from tune.sweeping import sweep  # brings torch and Ray, which --help can do without
 
         sweep(

@@ -17,9 +17,9 @@ from cluster.ray_adapter.connection import connect
 from cluster.run_folder import RunFolder, choose_folder, training_identity
 from cluster.stored_models import starting_weights
 from data_shards.manifest import ShardSet
+from pacfno.creation import create_model
 from pacfno.errors import ModelError
-from pacfno.model import Classifier
-from pacfno.pretrained import Weights, start_model
+from pacfno.pretrained import Weights
 from tune import report, study
 from tune.search import Pruner, Search
 from tune.space import WEIGHT_KEYS, Space, build_distributions, default_ranges, read_ranges
@@ -48,12 +48,14 @@ def sweep(
     job = plan_job(config, shards, weights[tuple(space.base[key] for key in WEIGHT_KEYS)], display.note)
     space = _narrowed(space, job)
     identity = training_identity(config, shards.identity) | space.describe() | {"command": "sweep"}
-    folder = choose_folder(config.out, "sweeps", model_name(config), identity)
-    ended = folder.has(study.JOURNAL) and study.outcomes(study.open_study(study.Journal(folder)))
+    folder = choose_folder(config, "sweeps", model_name(config), identity)
     folder.claim(identity, has_progress=folder.has(study.JOURNAL), defaults=keys.values_of(Config()))
 
-    def announce(outcome: study.Outcome) -> None:
+    def show(outcome: study.Outcome) -> None:
         report.print_line(report.cells(outcome, space), space, outcome.cause)
+
+    def announce(outcome: study.Outcome) -> None:
+        show(outcome)
         report.write_trials(folder, search.study, space)
 
     search = Search(space, study.Journal(folder), trials, minutes, config.seed, announce)
@@ -65,8 +67,8 @@ def sweep(
                 f"{placement.amount:g} {placement.resource}."
             )
             report.print_line(report.header(space), space)
-            for outcome in ended or ():
-                announce(outcome)
+            for outcome in study.outcomes(search.study):
+                show(outcome)
             _tune(
                 search,
                 Shared(config, shards, folder, weights, job.resolutions, placement, capacity.private),
@@ -106,9 +108,11 @@ def _tune(search: Search, shared: Shared, at_once: int) -> None:
 
 
 def _is_convertible(config: Config) -> bool:
-    Classifier(config.model, ["any"])  # a mistake in the recipe itself is the user's to see
+    """Whether the wavelet, or its absence, is free to vary."""
+    if config.model.mode != "low":
+        return False
     try:
-        Classifier(config.model.model_copy(update={"wavelet": "haar"}), ["any"])
+        create_model(config.model.model_copy(update={"front": "resize", "wavelet": "haar"}), ["any"])
     except ModelError:
         return False
     return True
@@ -125,9 +129,7 @@ def _fetch_weights(space: Space) -> dict[tuple[Any, ...], Weights | None]:
 def _narrowed(space: Space, job: Job) -> Space:
     """Without the keys that do nothing in any trial."""
     varies = set(space.distributions)
-    new_head = (
-        bool(varies & set(WEIGHT_KEYS)) or start_model(job.config.model, job.shards.classes, job.weights).new_head
-    )
+    new_head = bool(varies & set(WEIGHT_KEYS)) or job.new_head
     space = Space(space.distributions, space.base, new_head)
     # Where a deciding key is searched too, suppose the value under which most keys matter.
     hopeful = {"model.front": "pacfno", "stage1.epochs": 1, "stage2.epochs": 1}

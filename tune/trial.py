@@ -94,4 +94,4 @@ def _train(job: Job, shared: Shared) -> None:
 
 
 def _objective(rows: list[results.Row]) -> float:
-    return fmean(row["metrics"]["top1"] for row in rows)
+    return fmean(results.headline(row) for row in rows)

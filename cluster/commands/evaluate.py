@@ -1,9 +1,8 @@
 """Measure models side by side. The same command carries on after an interruption, or adds what is new."""
 
-from cluster import display, keys
+from cluster import keys
 from cluster.errors import plain_errors
 from cluster.evaluation.config import EvaluationConfig
-from data_shards.prepare import open_data
 
 
 def main(argv: list[str]) -> None:
@@ -12,7 +11,8 @@ def main(argv: list[str]) -> None:
         parser.add_argument("models", nargs="+", metavar="MODEL", help=keys.MODEL_HELP)
         named, values = parser.parse(argv)
         config = keys.build(EvaluationConfig, values)
-        shards = open_data(config.data, display.note)
-        from cluster.evaluation.evaluating import evaluate  # brings torch, which --help can do without
+        # These bring torch, which --help can do without.
+        from cluster.evaluation.evaluating import evaluate
+        from cluster.evaluation.plan import open_models
 
-        evaluate(named.models, config, shards)
+        evaluate(open_models(named.models, config), config)

@@ -29,5 +29,6 @@ def main(argv: list[str]) -> None:
         content, difference = export_onnx(model, size)
         storage.write(out, content)
         display.note(
-            f"{out} takes (batch, 3, {size}, {size}) in [0, 1]. In onnxruntime its logits match to {difference:.1e}."
+            f"{out} takes (batch, {', '.join(map(str, model.input_shape(size)))}) in [0, 1]. "
+            f"In onnxruntime its logits match to {difference:.1e}."
         )

@@ -35,8 +35,8 @@ def main(argv: list[str]) -> None:
         manifest = shards.manifest
         counts = ", ".join(f"{split.count:,} {name}" for name, split in manifest.splits.items())
         display.note(
-            f"{shards.location}: {counts} {'generated ' * manifest.generated}images in "
-            f"{len(manifest.classes):,} classes"
+            f"{shards.location}: {counts} {'generated ' * manifest.generated}"
+            f"{'meshes' if shards.kind == 'voxels' else 'images'} in {len(manifest.classes):,} classes"
         )
         for name, reason in manifest.skipped.items():
             display.note(f"Left out {name}: {reason}")

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
 from cluster.config import LoaderConfig, Precision, Resolution, Seed, Workers
 from data_shards.sources.imagenet_c import CORRUPTIONS, SEVERITIES
-from pacfno.config import Section
+from pacfno.config import Interpolation, Section, added
 from pacfno.errors import suggestion
 from pacfno.wavelets.filters import filter_bank
 
@@ -59,6 +59,10 @@ class EvaluationConfig(Section):
     """The soft threshold on the high bands."""
     denoise_wavelet: str = "haar"
     """The denoising wavelet."""
+    interpolation: Interpolation | None = added(None)
+    """For models with the resize front, such as a backbone's name: nearest, bilinear, bicubic or area."""
+    sr: tuple[str, ...] = added(())
+    """Put super-resolution before that front: a checkpoint that spandrel loads for each scale."""
     seed: Seed = 0
     """Decides the corruptions' and the attacks' noise."""
     precision: Precision = "fp32"
@@ -66,7 +70,7 @@ class EvaluationConfig(Section):
     workers: Workers = None
     """Ray workers; by default every GPU, and no Ray at all on one machine with at most one."""
     batch_size: PositiveInt | None = None
-    """Images at a time on each worker; by default 128 on a GPU and 8 on a CPU."""
+    """Images at a time on each worker; by default 128 on a GPU, 8 on a CPU, and 2 for a detector."""
     loader: LoaderConfig = LoaderConfig()
 
     @field_validator("corruptions")
@@ -99,6 +103,8 @@ OPERATIONAL = {
     "corruptions",
     "attacks",
     "attack_source",
+    "interpolation",  # these two are part of the models, which are compared by their content
+    "sr",
     "workers",
     "batch_size",
     "loader",

@@ -1,6 +1,6 @@
 """An evaluation from the side of the process that starts it: check, launch, follow, report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 
@@ -15,15 +15,17 @@ from cluster.rank import Event, Rank
 from cluster.report.pages import write_evaluation_report
 from cluster.run_folder import IDENTITY, REPORT, RunFolder
 from cluster.tables import evaluation_tables
-from data_shards.manifest import MANIFEST, ShardSet
+from data_shards.manifest import MANIFEST
 from data_shards.parallel import usable_cores
+from data_shards.prepare import open_data
+from pacfno.model import Model
 
 RETRIES = 3
 
 
-def evaluate(models: Sequence[str], config: EvaluationConfig, shards: ShardSet) -> RunFolder:
-    """Measure whatever the output folder does not hold yet."""
-    plan = plan_evaluation(models, config, shards)
+def evaluate(models: Mapping[str, Model], config: EvaluationConfig) -> RunFolder:
+    """Measure the named models, as far as the output folder does not hold that yet."""
+    plan = plan_evaluation(models, config, open_data(config.data, display.note))
     if {name for _, name in plan.passes} - set(measure.saved_results(plan)["finished"]):
         follower = _Follower(len(plan.passes))
         with follower.status.bar:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from cluster import results
-from cluster.classification import tally
 from cluster.evaluation.corruption_errors import corruption_errors
 from cluster.evaluation.plan import Contestant, Plan
 from cluster.rank import Rank
 from cluster.run_folder import RESULTS
+from cluster.tasks import create_scorer
+from data_shards.batches import Batch
 from data_shards.corruptions import CorruptedViews
-from data_shards.loader import Batch, ShardLoader
+from data_shards.loader import ShardLoader
 from data_shards.manifest import ShardSet
 from data_shards.sources.imagenet_c import split_name
 from pacfno import cost
@@ -69,21 +70,21 @@ class Measurer:
         wanted = {c: {*plan.resolutions(c, kind), *[c.model.size] * (kind == "clean")} for c in plan.contestants}
         resolutions = sorted(set().union(*wanted.values()))
         cells = [(c, s, r) for c in plan.contestants for s in severities for r in sorted(wanted[c])]
-        tallies = torch.zeros(len(cells), 3, dtype=torch.int64, device=rank.device)
+        scorers = {cell: create_scorer(cell[0].model, rank) for cell in cells}
         for batch in self.batches(kind, name, resolutions):
-            targets = batch.targets.to(rank.device, non_blocking=True)
             for (severity, resolution), view in batch.views.items():
                 images = rank.images(view)
                 if kind == "attack" and plan.source:
-                    images = self.attacked(name, plan.source, images, targets, batch.indices)
+                    images = self.attacked(name, plan.source, images, batch)
                 for contestant in (c for c in plan.contestants if resolution in wanted[c]):
                     white_box = kind == "attack" and not plan.source
-                    seen = self.attacked(name, contestant, images, targets, batch.indices) if white_box else images
+                    seen = self.attacked(name, contestant, images, batch) if white_box else images
                     with torch.no_grad(), rank.autocast(self.config.precision):
-                        tallies[cells.index((contestant, severity, resolution))] += tally(contestant(seen), targets)
+                        scorers[contestant, severity, resolution].add(
+                            contestant(seen), batch.only((severity, resolution))
+                        )
         corruption, attack = name if kind == "corruption" else None, name if kind == "attack" else None
-        counted = zip(cells, rank.sum(tallies).tolist(), strict=True)
-        return [results.make_row(c.name, r, own, corruption, s, attack) for (c, s, r), own in counted]
+        return [results.make_row(c.name, r, own.score(), corruption, s, attack) for (c, s, r), own in scorers.items()]
 
     def batches(self, kind: str, name: str, resolutions: list[int]) -> Iterator[Batch]:
         """Views are keyed (severity, resolution), and targets count in the classes of the plan's data."""
@@ -100,11 +101,8 @@ class Measurer:
         for severity in config.severities if kind == "corruption" else (None,):
             loader = self.loader(shards, split_name(name, severity) if severity else config.split, resolutions)
             for batch in self.counted(loader, loader.epoch()):
-                yield Batch(
-                    {(severity, r): view for r, view in batch.views.items()},
-                    labels[batch.targets],
-                    batch.indices,
-                )
+                targets = batch.targets if shards is plan.shards else labels[batch.targets]
+                yield Batch({(severity, r): view for r, view in batch.views.items()}, targets, batch.indices)
 
     def loader(self, shards: ShardSet, split: str, resolutions: list[int], processes: int | None = None) -> ShardLoader:
         rank, config = self.rank, self.config
@@ -112,7 +110,7 @@ class Measurer:
         return ShardLoader(
             shards,
             split,
-            rank.count * (config.batch_size or (128 if on_gpu else 8)),
+            rank.count * (config.batch_size or (2 if shards.kind == "boxes" else 128 if on_gpu else 8)),
             resolutions,
             rank=rank.index,
             world_size=rank.count,
@@ -128,16 +126,18 @@ class Measurer:
             done += len(batch.targets)
             self.rank.send("images", done=min(done * self.rank.count, loader.count), count=loader.count)
 
-    def attacked(self, name: str, model: Contestant, images: Tensor, targets: Tensor, indices: Tensor) -> Tensor:
+    def attacked(self, name: str, model: Contestant, images: Tensor, batch: Batch) -> Tensor:
         # Each image has noise of its own, so that the result does not depend on the number of workers.
-        generators = (torch.Generator().manual_seed(hash((self.config.seed, index))) for index in indices.tolist())
+        generators = (
+            torch.Generator().manual_seed(hash((self.config.seed, index))) for index in batch.indices.tolist()
+        )
         noise = torch.stack([torch.rand(images.shape[1:], generator=generator) for generator in generators])
         attack = create_attack(name, self.config.epsilon / 255, self.config.attack_steps)
-        return attack(model, images, targets, 2 * noise.to(images.device) - 1)
+        return attack(model, images, batch.targets.to(images.device), 2 * noise.to(images.device) - 1)
 
     def costs(self, contestant: Contestant) -> dict[str, Any]:
-        device = self.rank.device
-        images = {str(r): torch.rand(1, 3, r, r, device=device) for r in self.plan.resolutions(contestant, "clean")}
+        device, resolutions = self.rank.device, self.plan.resolutions(contestant, "clean")
+        images = {str(r): torch.rand(1, *contestant.model.input_shape(r), device=device) for r in resolutions}
         with self.rank.autocast(self.config.precision):
             return {
                 "size": contestant.model.size,
@@ -154,9 +154,9 @@ def _add(summary: dict[str, Any], plan: Plan, kind: str, name: str, rows: list[r
     config, models = plan.config, summary["models"]
     for row in rows:
         if kind == "clean" and row["resolution"] == models[row["model"]]["size"]:
-            models[row["model"]]["top1"] = row["metrics"]["top1"]
+            models[row["model"]][results.headline_key(row)] = results.headline(row)
     for row in rows:
-        results.set_relative(row, models[row["model"]].get("top1"))
+        results.set_relative(row, models[row["model"]].get(results.headline_key(row)))
     summary["rows"] += [row for row in rows if not config.resolutions or row["resolution"] in config.resolutions]
     summary["finished"].append(name)
     if kind == "attack":

@@ -1,8 +1,9 @@
 """What an evaluation will measure, checked before any worker starts."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +11,14 @@ from torch import Tensor, nn
 from cluster import display, keys
 from cluster.errors import RunError
 from cluster.evaluation.config import OPERATIONAL, PAPER_RESOLUTIONS, EvaluationConfig
+from cluster.job import check_kind
 from cluster.run_folder import MODEL, RESULTS, RunFolder, choose_folder
-from cluster.stored_models import is_stored, open_model
+from cluster.stored_models import is_stored, open_model, open_upscalers
 from data_shards import corruptions, storage
 from data_shards.manifest import ShardSet
 from data_shards.prepare import open_data
 from data_shards.sources.imagenet_c import CORRUPTIONS, split_name
-from pacfno.model import Classifier
+from pacfno.model import Classifier, Model
 from pacfno.wavelets.denoise import WaveletDenoise
 
 
@@ -25,7 +27,7 @@ class Contestant(nn.Module):
 
     columns: Tensor
 
-    def __init__(self, name: str, model: Classifier, classes: Sequence[str], denoise: nn.Module | None) -> None:
+    def __init__(self, name: str, model: Model, classes: Sequence[str], denoise: nn.Module | None) -> None:
         super().__init__()
         own = {name: column for column, name in enumerate(model.classes)}
         if lacking := [wanted for wanted in classes if wanted not in own]:
@@ -37,11 +39,21 @@ class Contestant(nn.Module):
         self.register_buffer("columns", torch.tensor([own[wanted] for wanted in classes]))
         self.eval().requires_grad_(False)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(self.denoise(images))[:, self.columns]
+    def forward(self, images: Any) -> Any:
+        answers = self.model(self.denoise(images))
+        return (
+            [self._among_classes(found) for found in answers]
+            if self.model.config.detector
+            else answers[:, self.columns]
+        )
+
+    def _among_classes(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
+        kept, labels = (found["labels"][:, None] == self.columns).nonzero(as_tuple=True)
+        return {key: values[kept] for key, values in found.items()} | {"labels": labels}
 
     def digest(self) -> str:
-        digest = hashlib.sha256(self.model.config.model_dump_json().encode())
+        config = self.model.config
+        digest = hashlib.sha256(config.model_dump_json(exclude=config.unused_additions()).encode())
         for tensor in self.model.state_dict().values():
             digest.update(tensor.contiguous().numpy().tobytes())
         return digest.hexdigest()[:16]
@@ -72,13 +84,25 @@ class Plan:
 
     def resolutions(self, contestant: Contestant, kind: str) -> tuple[int, ...]:
         size = contestant.model.size
-        return self.config.resolutions or (
-            *(r for r in PAPER_RESOLUTIONS if r < size and kind != "attack"),
-            size,
-        )
+        lower = PAPER_RESOLUTIONS if kind != "attack" and self.shards.kind == "images" else ()
+        return self.config.resolutions or (*(r for r in lower if r < size), size)
 
 
-def plan_evaluation(models: Sequence[str], config: EvaluationConfig, shards: ShardSet) -> Plan:
+def open_models(names: Sequence[str], config: EvaluationConfig) -> dict[str, Model]:
+    """Short name -> model, with the front that `config` asks for."""
+    models = dict(zip(short_names(names), map(open_model, names), strict=True))
+    upscalers = open_upscalers(config.sr) if config.sr else {}
+    for model in models.values():
+        if isinstance(model, Classifier):
+            if config.interpolation:
+                model.interpolate(config.interpolation)
+            if upscalers:
+                model.super_resolve(upscalers)
+    return models
+
+
+def plan_evaluation(models: Mapping[str, Model], config: EvaluationConfig, shards: ShardSet) -> Plan:
+    _check_kinds(models, config, shards)
     published = open_data(config.imagenet_c, display.note) if config.imagenet_c else None
     if shards.manifest.cropped:  # the data is ImageNet-C itself, which has no clean images
         published = shards
@@ -93,10 +117,7 @@ def plan_evaluation(models: Sequence[str], config: EvaluationConfig, shards: Sha
     elif config.corruptions:
         corruptions.library()
     denoise = WaveletDenoise(config.denoise_wavelet, config.denoise_threshold) if config.denoise else None
-    contestants = [
-        Contestant(name, open_model(model), shards.classes, denoise)
-        for model, name in zip(models, short_names(models), strict=True)
-    ]
+    contestants = [Contestant(name, model, shards.classes, denoise) for name, model in models.items()]
     source = None
     if config.attack_source:
         source = Contestant(
@@ -110,7 +131,7 @@ def plan_evaluation(models: Sequence[str], config: EvaluationConfig, shards: Sha
         "attack_source": source and source.digest(),
         **keys.flatten(config.model_dump(mode="json", exclude=OPERATIONAL)),
     }
-    folder = choose_folder(config.out, "evaluations", contestants[0].name, identity)
+    folder = choose_folder(config, "evaluations", contestants[0].name, identity)
     folder.claim(identity, has_progress=folder.has(RESULTS))
     return Plan(config, folder, shards, published, contestants, source)
 
@@ -124,6 +145,21 @@ def short_names(models: Sequence[str]) -> list[str]:
         if len(set(names)) == len(names):
             return names
     raise RunError("a model is named twice; give each once")
+
+
+def _check_kinds(models: Mapping[str, Model], config: EvaluationConfig, shards: ShardSet) -> None:
+    for name, model in models.items():
+        check_kind(name, model.config, config.data, shards)
+    for_images = [
+        "corruptions",
+        "attacks",
+        "denoise",
+        "interpolation",
+        "sr",
+        *["resolutions"] * (shards.kind == "voxels"),
+    ]
+    if shards.kind != "images" and (asked := [key for key in for_images if getattr(config, key)]):
+        raise RunError(f"--{asked[0]} is for image classification, and {config.data} holds {shards.kind}; leave it out")
 
 
 def _check_published(published: ShardSet, shards: ShardSet, config: EvaluationConfig) -> None:

@@ -6,23 +6,24 @@ from typing import Any
 import numpy as np
 
 from cluster.report.document import Plate, canvas, plate, styled
-from cluster.results import Row
+from cluster.results import Row, headline, headline_key, headline_name
 from cluster.tables import mean_over_severities
 
 
 @styled
 def accuracy_by_resolution(curves: Mapping[str, list[Row]]) -> Plate | None:
-    if not any(curves.values()):
+    every = [row for rows in curves.values() for row in rows]
+    ticks = sorted({row["resolution"] for row in every})
+    if len(ticks) < 2:
         return None
     figure, (axes,) = canvas(7.5, 3.6)
     lines = []
     for rows in curves.values():
         resolutions = [row["resolution"] for row in rows]
-        top1, low, high = ([row["metrics"][key] for row in rows] for key in ("top1", "top1_low", "top1_high"))
-        lines += axes.plot(resolutions, top1, marker="o", markersize=4)
+        lines += axes.plot(resolutions, list(map(headline, rows)), marker="o", markersize=4)
+        low, high = ([row["metrics"].get(key, headline(row)) for row in rows] for key in ("top1_low", "top1_high"))
         axes.fill_between(resolutions, low, high, alpha=0.15, color=lines[-1].get_color(), linewidth=0)
-    ticks = sorted({row["resolution"] for rows in curves.values() for row in rows})
-    axes.set(xscale="log", xlabel="resolution (px)", ylabel="top-1 (%)")
+    axes.set(xscale="log", xlabel="resolution (px)", ylabel=f"{headline_name(every[0])} (%)")
     axes.set_xticks(ticks, list(map(str, ticks)))
     axes.minorticks_off()
     axes.grid(alpha=0.25)
@@ -47,7 +48,7 @@ def corruption_heat_map(rows: list[Row], model: str) -> Plate | None:
 
 
 @styled
-def training_curves(metrics: list[dict[str, Any]]) -> Plate | None:
+def training_curves(metrics: list[dict[str, Any]], example: Row) -> Plate | None:
     if not metrics:
         return None
     figure, panels = canvas(10, 2.7, columns=4)
@@ -67,16 +68,17 @@ def training_curves(metrics: list[dict[str, Any]]) -> Plate | None:
                 label=f"stage {stage}",
             )
         axes.set(xlabel="step", title=label, ylim=(0, None))
-    validated = [line for line in metrics if "top1" in line]
-    for resolution in validated[-1]["top1"] if validated else ():
+    key = headline_key(example)
+    validated = [line for line in metrics if key in line]
+    for resolution in validated[-1][key] if validated else ():
         panels[3].plot(
             [line["step"] for line in validated],
-            [line["top1"][resolution] for line in validated],
+            [line[key][resolution] for line in validated],
             "o-",
             markersize=3,
             label=f"{resolution} px",
         )
-    panels[3].set(xlabel="step", title="validation top-1 (%)")
+    panels[3].set(xlabel="step", title=f"{headline_name(example)} (%) in validation")
     panels[0].legend()
     panels[3].legend()
     return plate("Training", "The loss is the mean since the point before.", figure)

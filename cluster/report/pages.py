@@ -10,10 +10,10 @@ from cluster.report.document import Plate, write_page
 from cluster.results import is_clean
 from cluster.run_folder import REPORT
 from data_shards.corruptions import CROP, CorruptedViews
-from data_shards.loader import Batch, ShardLoader
+from data_shards.loader import ShardLoader
 from data_shards.manifest import ShardSet
 from data_shards.sources.imagenet_c import split_name
-from pacfno.model import Classifier
+from pacfno.model import Classifier, Model
 
 if TYPE_CHECKING:
     from cluster.evaluation.plan import Plan
@@ -22,19 +22,20 @@ SAMPLES = 3
 CORRUPTIONS_IN_A_ROW = 7
 
 
-def write_training_report(job: Job, results: dict[str, Any], model: Classifier) -> None:
+def write_training_report(job: Job, results: dict[str, Any], model: Model) -> None:
     name = model_name(job.config)
     curves = {v["milestone"]: v["rows"] for v in results["validations"] if v["milestone"]}
     # Reports get shared, and paths are of no use to others.
     config = keys.values_of(job.config) | {
         "data": results["data"]["name"],
         "model.pretrained": bool(job.config.model.pretrained),
+        "model.sr": list(model.config.sr),
     }
     parts = [
         charts.accuracy_by_resolution(curves),
         tables.training_table(results),
         tables.clean_table(results),
-        charts.training_curves(job.folder.metrics()),
+        charts.training_curves(job.folder.metrics(), results["rows"][0]),
         *_samples(job.shards, "val", job.resolutions, {name: model}),
         tables.Table(
             "Configuration",
@@ -69,22 +70,21 @@ def write_evaluation_report(plan: "Plan", results: dict[str, Any]) -> None:
     write_page(plan.folder / REPORT, ", ".join(models), summary, parts)
 
 
-def _classes(shards: ShardSet, batch: Batch) -> list[str]:
-    return [shards.classes[label] for label in batch.targets.tolist()]
-
-
 def _samples(
-    shards: ShardSet, split: str, resolutions: Sequence[int], models: Mapping[str, Classifier]
+    shards: ShardSet, split: str, resolutions: Sequence[int], models: Mapping[str, Model]
 ) -> list[Plate | None]:
     sizes = sorted({*resolutions, *(model.size for model in models.values())})
     batch = next(ShardLoader(shards, split, SAMPLES, sizes).epoch())
-    classes = _classes(shards, batch)
-    plates: list[Plate | None] = [pictures.views_grid({r: batch.views[r] for r in resolutions}, classes)]
+    plates: list[Plate | None] = [pictures.contact_sheet(shards, batch, resolutions)]
     for name, model in models.items():
-        plates += [
-            pictures.branch_responses(name, model),
-            pictures.noise_in_features(name, model, batch.views[model.size], classes),
-        ]
+        if shards.kind == "boxes":
+            plates.append(pictures.detections(name, model, batch.views[model.size]))
+        elif isinstance(model, Classifier) and shards.kind == "images":
+            classes = [shards.classes[label] for label in batch.targets.tolist()]
+            plates += [
+                pictures.branch_responses(name, model),
+                pictures.noise_in_features(name, model, batch.views[model.size], classes),
+            ]
     return plates
 
 

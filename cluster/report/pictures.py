@@ -4,13 +4,17 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
+from cluster.drawing import LEAST_SCORE, with_boxes
 from cluster.report.document import Plate, canvas, plate, styled
+from data_shards.batches import Batch
+from data_shards.manifest import ShardSet
 from pacfno.diagnostics import feature_maps, spectral_response
 from pacfno.fourier.pacfno import PACFNO
 from pacfno.labels import readable
-from pacfno.model import Classifier
+from pacfno.model import Classifier, Model
 
 NOISE = 0.18  # ImageNet-C's Gaussian noise at severity 3
 
@@ -31,13 +35,44 @@ def image_grid(title: str, caption: str, columns: Mapping[str, Tensor], classes:
     return plate(title, caption, figure)
 
 
-def views_grid(views: Mapping[int, Tensor], classes: Sequence[str], title: str = "What a model is given") -> Plate:
-    return image_grid(
-        title,
-        "Each image at each resolution, before any front.",
-        {f"{r} px": view for r, view in views.items()},
-        classes,
-    )
+def contact_sheet(shards: ShardSet, batch: Batch, resolutions: Sequence[int]) -> Plate:
+    title = "What a model is given"
+    if shards.kind == "boxes":
+        drawn = []
+        for view, target in zip(batch.views[max(resolutions)], batch.targets, strict=True):
+            boxes = target["boxes"] * torch.tensor([view.shape[2], view.shape[1]] * 2)
+            drawn.append(with_boxes(view, boxes, [shards.classes[label] for label in target["labels"].tolist()]))
+        return _scenes(title, "The images, with their annotations.", drawn)
+    classes = [shards.classes[label] for label in batch.targets.tolist()]
+    if shards.kind == "voxels":
+        grids = batch.views[resolutions[0]][:, 0].float()
+        columns = {f"along {axis}": grids.sum(dim=dim).sqrt() for dim, axis in enumerate("xyz", 1)}
+        return image_grid(title, "Each grid, summed along each axis.", columns, classes)
+    columns = {f"{r} px": batch.views[r] for r in resolutions}
+    return image_grid(title, "Each image at each resolution, before any front.", columns, classes)
+
+
+@torch.no_grad()
+def detections(name: str, model: Model, views: Sequence[Tensor]) -> Plate:
+    drawn = []
+    for view in views:
+        (found,) = model([view / 255])
+        sure = found["scores"] >= LEAST_SCORE
+        names = [model.classes[label] for label in found["labels"][sure].tolist()]
+        drawn.append(with_boxes(view, found["boxes"][sure], names))
+    return _scenes(f"Detections: {name}", f"Those with a score of {LEAST_SCORE} or more.", drawn)
+
+
+@styled
+def _scenes(title: str, caption: str, images: Sequence[Image]) -> Plate:
+    columns = min(len(images), 4)
+    rows = -(-len(images) // columns)
+    figure, panels = canvas(3.3 * columns, 2.8 * rows, rows, columns)
+    for axes, image in zip(panels, images, strict=False):
+        axes.imshow(image)
+    for axes in panels:
+        axes.set_axis_off()
+    return plate(title, caption, figure)
 
 
 @styled

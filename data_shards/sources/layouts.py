@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from data_shards.errors import DataError
-from data_shards.sources import fine_grained, folders, foreign, imagenet, imagenet_c
+from data_shards.sources import coco, fine_grained, folders, foreign, imagenet, imagenet_c, modelnet
 from data_shards.sources.source import Source, images_in, subfolders
 
 READERS: dict[str, Callable[[Path, int], Source]] = {
@@ -16,6 +16,8 @@ READERS: dict[str, Callable[[Path, int], Source]] = {
     "aircraft": fine_grained.aircraft,
     "food": fine_grained.food,
     "cars": fine_grained.cars,
+    "modelnet": modelnet.read,
+    "coco": coco.read,
 }
 LAYOUTS = (*READERS, foreign.LAYOUT)
 
@@ -51,7 +53,8 @@ def read(root: Path, layout: str | None = None, seed: int = 0) -> Source:
 
 def _marked(root: Path) -> list[str]:
     fitting = [name for name, markers in MARKERS.items() if any((root / marker).exists() for marker in markers)]
-    return fitting + ["imagenet-c"] * bool(imagenet_c.split_folders(root))
+    tests = {"imagenet-c": imagenet_c.split_folders, "modelnet": modelnet.fits, "coco": coco.annotation_files}
+    return fitting + [name for name, fits in tests.items() if fits(root)]
 
 
 def _unwrapped(root: Path) -> Path:

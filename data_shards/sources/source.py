@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from data_shards import storage
+from data_shards import storage, voxels
 from data_shards.errors import DataError
 from data_shards.images import SUFFIXES
+from data_shards.manifest import Kind
 
-LABEL_AND_ARCHIVE_SUFFIXES = frozenset({".txt", ".csv", ".mat", ".tar", ".gz"})
+READ_SUFFIXES = SUFFIXES | voxels.SUFFIXES | {".txt", ".csv", ".mat", ".tar", ".gz"}
 
 
 class Item(Protocol):
-    """One labelled image, read by whichever process writes its shard."""
+    """One labelled image or mesh, read by whichever process writes its shard."""
 
     @property
     def name(self) -> str: ...
@@ -41,6 +42,7 @@ class Source:
     splits: dict[str, list[Item]]
     generated: bool = False
     cropped: bool = False
+    kind: Kind = "images"
 
 
 def is_hidden(name: str) -> bool:
@@ -66,16 +68,16 @@ def images_in(folder: Path) -> list[str]:
     return sorted(entry.path for entry in os.scandir(folder) if is_image(entry.name) and not entry.is_dir())
 
 
-def images_under(folder: Path) -> Iterator[str]:
+def images_under(folder: Path, suffixes: frozenset[str] = SUFFIXES) -> Iterator[str]:
     """The images at any depth, in an order that depends only on their names."""
-    return (entry.path for entry in _walk(str(folder), set()) if _suffix(entry.name) in SUFFIXES)
+    return (entry.path for entry in _walk(str(folder), set()) if _suffix(entry.name) in suffixes)
 
 
 def fingerprint(root: Path) -> str:
-    """Changes when an image, a label file or an archive under `root` does."""
+    """Changes when an image, a mesh, a label file or an archive under `root` does."""
     digest = hashlib.sha256()
     for entry in _walk(str(root), set()):
-        if _suffix(entry.name) in SUFFIXES | LABEL_AND_ARCHIVE_SUFFIXES:
+        if _suffix(entry.name) in READ_SUFFIXES or entry.name.startswith("instances_"):
             status = entry.stat(follow_symlinks=entry.is_file())
             digest.update(os.fsencode(f"{entry.path}\0{status.st_size}\0{status.st_mtime_ns}\0"))
     return digest.hexdigest()
@@ -101,7 +103,7 @@ def refuse_unusable(bad: dict[str, str], skip_bad: bool) -> None:
     if bad and not skip_bad:
         listed = "".join(f"\n  {name}: {reason}" for name, reason in bad.items())
         raise DataError(
-            f"unusable images: {len(bad)}. Mend or remove them, or leave them out with "
+            f"unusable samples: {len(bad)}. Mend or remove them, or leave them out with "
             f"`pacfno shard SOURCE OUT --skip_bad`:{listed}"
         )
 

@@ -2,15 +2,20 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pacfno.config import Band
+from pacfno.constants import constant
 from pacfno.errors import ModelError
 from pacfno.fourier.resample import at_frequencies, reduce_to, spectrum, synthesise
 
 # Normalised pixels lie within ±3, so with this added a ReLU passes them all.
 LIFT = 6.0
+# The low band is the frequencies below this on both axes, as many as FNO keeps.
+CUT_OFF = 12
 
 
 class Blocks(nn.Module):
@@ -19,9 +24,9 @@ class Blocks(nn.Module):
     `spectral` is R, (branch, out, in, T, T // 2 + 1, real or imaginary); `pointwise` is W, (branch, out, in).
     """
 
-    def __init__(self, size: int, branches: int) -> None:
+    def __init__(self, size: int, branches: int, band: Band) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.band = size, band
         self.spectral = nn.Parameter(torch.zeros(branches, 3, 3, size, size // 2 + 1, 2))
         self.pointwise = nn.Parameter(torch.eye(3).repeat(branches, 1, 1))
         self.norm = nn.BatchNorm2d(3 * branches)
@@ -32,6 +37,8 @@ class Blocks(nn.Module):
         size = self.size
         h = h.unflatten(1, (-1, 3))
         spectral, pointwise = self.spectral.to(h.dtype), self.pointwise.to(h.dtype)
+        if self.band != "all":
+            spectral = spectral * constant(h, _band_mask, size, self.band)
         bins = spectrum(h, size)
         if height == width == size:
             # Nothing is enlarged, so W is one more filter, the same at every frequency.
@@ -42,6 +49,12 @@ class Blocks(nn.Module):
             mixed = (pointwise @ h.flatten(-2)).unflatten(-1, (height, width))
             h = synthesise(_filter(at_frequencies(spectral, height, width), bins), mixed, size)
         return F.relu(self.norm(h.flatten(1, 2).to(self.spectral.dtype)), inplace=True)
+
+
+def _band_mask(size: int, band: Band) -> np.ndarray:
+    frequencies = np.minimum(np.arange(size), size - np.arange(size))
+    low = np.maximum.outer(frequencies, frequencies[: size // 2 + 1]) < CUT_OFF
+    return (low == (band == "low"))[..., None]
 
 
 def _filter(weights: Tensor, bins: Tensor) -> Tensor:
@@ -58,20 +71,28 @@ class PACFNO(nn.Module):
     There are `branches` (the paper's m) parallel chains of `stages` (n) blocks, which a 1×1 convolution
     and a BatchNorm join. Untrained and in eval mode, it equals bicubic enlargement.
 
+    The last two arguments are for ablations: `band` confines R to low or to high frequencies, and without
+    `identity` the weights start at random, as the authors' do.
+
     >>> PACFNO(size=224)(torch.randn(2, 3, 32, 48)).shape
     torch.Size([2, 3, 224, 224])
     """
 
-    def __init__(self, size: int = 224, stages: int = 1, branches: int = 2) -> None:
+    def __init__(
+        self, size: int = 224, stages: int = 1, branches: int = 2, band: Band = "all", identity: bool = True
+    ) -> None:
         super().__init__()
         if min(size, stages, branches) < 1:
             raise ModelError(f"size, stages and branches must be positive, not {size}, {stages}, {branches}")
         self.size = size
-        blocks = [Blocks(size, branches) for _ in range(stages)]
+        blocks = [Blocks(size, branches, band) for _ in range(stages)]
         self.blocks = nn.Sequential(*blocks)
         self.mix = nn.Parameter(torch.zeros(3, 3 * branches))
         self.norm = nn.BatchNorm2d(3)
-        _start_as_identity([block.norm for block in blocks], self.mix, self.norm)
+        if identity:
+            _start_as_identity([block.norm for block in blocks], self.mix, self.norm)
+        else:
+            _start_at_random(blocks, self.mix)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4 or x.shape[1] != 3:
@@ -84,6 +105,15 @@ class PACFNO(nn.Module):
                 h = block(h.to(exact))
             mixed = torch.bmm(self.mix.expand(h.shape[0], -1, -1), h.flatten(2))
             return self.norm(mixed.unflatten(2, (self.size, self.size)))
+
+
+def _start_at_random(blocks: list[Blocks], mix: Tensor) -> None:
+    """FNO's start for R, and torch's for a convolution for W and the mix."""
+    for block in blocks:
+        nn.init.uniform_(block.spectral, 0, 1 / 9)
+    for weight in (*(block.pointwise for block in blocks), mix):
+        bound = weight.shape[-1] ** -0.5
+        nn.init.uniform_(weight, -bound, bound)
 
 
 @torch.no_grad()

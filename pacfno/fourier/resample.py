@@ -1,5 +1,7 @@
 """Changing an image's size. Every path here puts pixel i of n at (i + 0.5) / n."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -56,6 +58,47 @@ def synthesise(bins: Tensor, x: Tensor, size: int) -> Tensor:
     across = constant(x, _enlargement, width, size).T
     wide = torch.cat([small @ across[:columns], x @ across[columns:]], dim=-2)
     return constant(x, _enlargement, height, size) @ wide
+
+
+def bicubic(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """torch's bicubic interpolation of (..., h, w) to `shape`, as two matrices, which is faster."""
+    (height, width), (rows, columns) = x.shape[-2:], shape
+    if (height, width) == (rows, columns):
+        return x
+    return constant(x, _bicubic, height, rows) @ (x @ constant(x, _bicubic, width, columns).T)
+
+
+def low_modes(x: Tensor, modes: int) -> Tensor:
+    """(..., h, w) -> (..., 2M, M, 2): the bins of frequencies −M to M − 1 down and 0 to M − 1 across.
+
+    They are scaled as in `spectrum`, and 0 beyond Nyquist. For so few, matrices are faster than an FFT.
+    """
+    down = constant(x, _analysis, x.shape[-2], -modes, modes)
+    across = constant(x, _analysis, x.shape[-1], 0, modes)
+    (cc, cs), (sc, ss) = (half.chunk(2, dim=-1) for half in (down.T @ (x @ across)).chunk(2, dim=-2))
+    return torch.stack([cc - ss, -cs - sc], dim=-1)
+
+
+def from_low_modes(bins: Tensor, shape: Sequence[int]) -> Tensor:
+    """The real image of any `shape` that has these `low_modes` and no others."""
+    modes, (real, imaginary) = bins.shape[-2], bins.unbind(-1)
+    # A real FFT leaves out the conjugate of every column but the first.
+    real, imaginary = (torch.cat([part[..., :1], 2 * part[..., 1:]], dim=-1) for part in (real, imaginary))
+    weights = torch.cat([torch.cat([real, -imaginary], -1), torch.cat([-imaginary, -real], -1)], -2)
+    down, across = constant(bins, _waves, shape[0], -modes, modes), constant(bins, _waves, shape[1], 0, modes)
+    return down @ weights @ across.T
+
+
+def _waves(length: int, first: int, stop: int) -> np.ndarray:
+    """(length, 2K): the cosines, then the sines, of K frequencies at the pixels' centres; 0 beyond Nyquist."""
+    frequencies = np.arange(first, stop)
+    angles = 2 * np.pi * np.outer(np.arange(length) + 0.5, frequencies) / length
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.tile(2 * abs(frequencies) <= length, 2)
+
+
+def _analysis(length: int, first: int, stop: int) -> np.ndarray:
+    nyquist = np.tile(2 * abs(np.arange(first, stop)) == length, 2)
+    return _waves(length, first, stop) / length / (1 + nyquist)
 
 
 def _odd_below(length: int, size: int) -> int:

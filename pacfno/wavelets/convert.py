@@ -4,40 +4,39 @@ The network is traced only to learn what follows what. The edits keep its classe
 keys: a pool is swapped, and elsewhere the low band is hooked before or after a layer that is already there.
 """
 
-from collections import Counter
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
+from timm.layers import BlurPool2d
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from pacfno.config import Mode
 from pacfno.errors import ModelError
 from pacfno.wavelets.layers import WaveletDownsample
+from pacfno.wavelets.tracing import CONVOLUTIONS, NORMS, Edit, Refusal, Trace, each, function_name
 from pacfno.wavelets.transform import crop
+from pacfno.wavelets.widening import widenings
 
 Network = TypeVar("Network", bound=nn.Module)
 
-CONVOLUTIONS = {nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3}
 POOLS = {nn.MaxPool1d: 1, nn.MaxPool2d: 2, nn.MaxPool3d: 3, nn.AvgPool1d: 1, nn.AvgPool2d: 2, nn.AvgPool3d: 3}
-NORMS = (_BatchNorm, nn.GroupNorm, nn.Identity)
 ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
 ACTIVATION_FUNCTIONS = {"relu", "relu_", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish"}
 
 
-class WaveletPool(WaveletDownsample):
-    """The low band, cropped to the size that the pool which it replaces would give."""
+class CroppedPool(nn.Module):
+    """Halves with `layer`, and crops to the size that the pool which it replaces would give."""
 
-    def __init__(self, wavelet: str, dims: int, shrinkage: list[int]) -> None:
-        super().__init__(wavelet, dims)
-        self.shrinkage = shrinkage
+    def __init__(self, layer: nn.Module, shrinkage: list[int]) -> None:
+        super().__init__()
+        self.layer, self.shrinkage = layer, shrinkage
 
     def forward(self, x: Tensor) -> Tensor:
         sides = zip(x.shape[2:], self.shrinkage, strict=True)
-        return crop(super().forward(x), [(length - lost + 1) // 2 for length, lost in sides])
+        return crop(self.layer(x), [(length - lost + 1) // 2 for length, lost in sides])
 
 
-def to_wavecnet(model: Network, wavelet: str = "haar") -> Network:
+def to_wavecnet(model: Network, wavelet: str | None = "haar", mode: Mode = "low") -> Network:
     """Replace the stride-2 steps of a torchvision or timm CNN by a wavelet's low band, in place.
 
     | Original                                      | Becomes                                   |
@@ -46,121 +45,111 @@ def to_wavecnet(model: Network, wavelet: str = "haar") -> Network:
     | 1×1 convolution on a shortcut                 | The low band, then the same with stride 1 |
     | The stem's convolution                        | Unchanged                                 |
 
+    The other modes put the mean of all bands ("average") or their concatenation ("concat") in the low band's
+    place. "blur" puts BlurPool there, after a max pool of stride 1 where there was one, and uses no wavelet.
+
     A network that cannot be converted rightly raises `ModelError` and is left as it was.
     """
+    if mode not in get_args(Mode):
+        raise ModelError(f"unknown mode {mode!r}; use {', '.join(get_args(Mode))}")
     try:
-        edits = _Planner(model, wavelet).plan()
-    except _Refusal as refusal:
+        edits = _Planner(model, wavelet, mode).plan()
+    except Refusal as refusal:
         raise ModelError(f"cannot make a WaveCNet of {type(model).__name__}: {refusal}") from None
     for edit in edits:
         edit()
     return model
 
 
-class _Refusal(Exception):
-    pass
-
-
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        # timm's fused norm-and-activation layers subclass the norms, and count as one step.
-        strided = hasattr(m, "stride") and not any(m.children())
-        return isinstance(m, NORMS) or strided or super().is_leaf_module(m, module_qualified_name)
-
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-        try:
-            return super().call_module(m, forward, args, kwargs)
-        except fx.proxy.TraceError:  # such as the head of timm's VGG, which branches on its input's size
-            if any(set(_each(getattr(inner, "stride", 1), 1)) != {1} for inner in m.modules()):
-                raise
-            return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
-
-
 class _Planner:
     """Lists the edits without making any."""
 
-    def __init__(self, model: nn.Module, wavelet: str) -> None:
-        self.model, self.wavelet = model, wavelet
-        WaveletDownsample(wavelet)  # refuses an unknown name
-        if any(isinstance(module, WaveletDownsample) for module in model.modules()):
-            raise _Refusal("it is one already")
-        try:
-            self.nodes = list(_Tracer().trace(model).nodes)
-        except Exception as error:
-            raise _Refusal(f"torch.fx cannot trace it ({error})") from error
-        self.calls = Counter(node.target for node in self.nodes if node.op == "call_module")
+    def __init__(self, model: nn.Module, wavelet: str | None, mode: Mode) -> None:
+        self.wavelet, self.mode, self.like = wavelet, mode, next(model.parameters(), Tensor())
+        self.halving(2)  # refuses an unknown name
+        if any(isinstance(module, (WaveletDownsample, BlurPool2d)) for module in model.modules()):
+            raise Refusal("it is one already")
+        self.trace = Trace(model)
 
-    def plan(self) -> list[Callable[[], None]]:
-        edits: dict[Any, Callable[[], None]] = {}
+    def halving(self, dims: int) -> nn.Module:
+        if self.mode != "blur":
+            return WaveletDownsample(str(self.wavelet), dims, mode=self.mode)
+        if dims != 2:
+            raise Refusal("BlurPool is for 2D networks only")
+        return BlurPool2d(device=self.like.device, dtype=self.like.dtype)
+
+    def widenings(self, source: fx.Node, users: list[fx.Node], dims: int) -> list[Edit]:
+        return list(widenings(self.trace, source, users, dims)) if self.mode == "concat" else []
+
+    def plan(self) -> list[Edit]:
+        edits: list[Edit] = []
         past_stem: set[fx.Node] = set()
-        for node in self.nodes:
-            module = self.module(node)
+        for node in self.trace.nodes:
+            module = self.trace.module(node)
             is_convolution = isinstance(module, tuple(CONVOLUTIONS))
             is_stem = not past_stem.intersection(node.all_input_nodes)
             if is_convolution or not is_stem:
                 past_stem.add(node)
-            if "pool" in _function_name(node) and "adaptive" not in _function_name(node):
+            if "pool" in function_name(node) and "adaptive" not in function_name(node):
                 _check_pool_function(node)
-            stride = _each(getattr(module, "stride", 1), 1)
+            stride = each(getattr(module, "stride", 1), 1)
             if set(stride) == {1} or (is_convolution and is_stem):
                 continue
             if set(stride) != {2} or type(module) not in (*CONVOLUTIONS, *POOLS):
-                raise _Refusal(f"there is no rule for {node.target}, a {type(module).__name__} of stride {stride[0]}")
-            edits[node.target] = self.convolution(node) if is_convolution else self.pool(node)
+                raise Refusal(f"there is no rule for {node.target}, a {type(module).__name__} of stride {stride[0]}")
+            edits += self.convolution(node) if is_convolution else self.pool(node)
         if not edits:
-            raise _Refusal("it has no pool or convolution of stride 2 after its stem")
-        return list(edits.values())
+            raise Refusal("it has no pool or convolution of stride 2 after its stem")
+        return edits
 
-    def module(self, node: fx.Node) -> Any:
-        return self.model.get_submodule(str(node.target)) if node.op == "call_module" else None
-
-    def pool(self, node: fx.Node) -> Callable[[], None]:
-        pool = self.module(node)
+    def pool(self, node: fx.Node) -> list[Edit]:
+        pool = self.trace.module(node)
         dims = POOLS[type(pool)]
-        sides = zip(
-            *(_each(getattr(pool, key, 1), dims) for key in ("kernel_size", "padding", "dilation")),
-            strict=True,
-        )
+        settings = (each(getattr(pool, key, 1), dims) for key in ("kernel_size", "padding", "dilation"))
+        sides = zip(*settings, strict=True)
         shrinkage = [dilation * (kernel - 1) - 2 * padding - pool.ceil_mode for kernel, padding, dilation in sides]
         if min(shrinkage) < 0:
-            raise _Refusal(f"{node.target} gives more than half of its input's size")
-        return partial(self.model.set_submodule, str(node.target), WaveletPool(self.wavelet, dims, shrinkage))
+            raise Refusal(f"{node.target} gives more than half of its input's size")
+        layer = self.halving(dims)
+        if self.mode == "blur" and isinstance(pool, nn.MaxPool2d):
+            if pool.ceil_mode:
+                raise Refusal(f"{node.target} rounds its size up, which BlurPool does not")
+            layer = nn.Sequential(nn.MaxPool2d(pool.kernel_size, 1, pool.padding, pool.dilation), layer)
+        swap = partial(self.trace.model.set_submodule, str(node.target), CroppedPool(layer, shrinkage))
+        return [swap, *self.widenings(node, list(node.users), dims)]
 
-    def convolution(self, node: fx.Node) -> Callable[[], None]:
-        conv = self.module(node)
-        low_band = WaveletDownsample(self.wavelet, CONVOLUTIONS[type(conv)])
-        last, activated = node, False
+    def convolution(self, node: fx.Node) -> list[Edit]:
+        conv, calls = self.trace.module(node), self.trace.calls
+        dims = CONVOLUTIONS[type(conv)]
+        last, activated = self.end_of_unit(node)
+        if set(conv.kernel_size) == {1} and not activated:
+            places, widened = [(node, True)], self.widenings(node.all_input_nodes[0], [node], dims)
+        else:  # a ResNet block calls one ReLU module twice, so there the hook goes before the next layer
+            places = [(last, False)] + [(user, True) for user in last.users if len(last.users) == 1]
+            widened = self.widenings(last, list(last.users), dims)
+        for host, before in places:
+            if calls[node.target] == calls[host.target] == 1 and len(host.args) == 1:
+                return [partial(_attach, conv, self.trace.module(host), self.halving(dims), before), *widened]
+        raise Refusal(f"no layer of its own can hold the low band that follows {node.target}")
+
+    def end_of_unit(self, convolution: fx.Node) -> tuple[fx.Node, bool]:
+        """The last of a convolution, its norm and its activation, and whether it has an activation."""
+        last, activated = convolution, False
         while len(last.users) == 1:
             following = next(iter(last.users))
-            module = self.module(following)
-            activates = isinstance(module, ACTIVATIONS) or _function_name(following) in ACTIVATION_FUNCTIONS
+            module = self.trace.module(following)
+            activates = isinstance(module, ACTIVATIONS) or function_name(following) in ACTIVATION_FUNCTIONS
             if not activates and (not isinstance(module, NORMS) or (activated and not isinstance(module, nn.Identity))):
                 break
             last = following
             activated |= activates or isinstance(getattr(module, "act", None), ACTIVATIONS)
-        if set(conv.kernel_size) == {1} and not activated:
-            places = [(node, True)]
-        else:  # a ResNet block calls one ReLU module twice, so there the hook goes before the next layer
-            places = [(last, False)] + [(user, True) for user in last.users if len(last.users) == 1]
-        for host, before in places:
-            if self.calls[node.target] == self.calls[host.target] == 1 and len(host.args) == 1:
-                return partial(_attach, conv, self.module(host), low_band, before)
-        raise _Refusal(f"no layer of its own can hold the low band that follows {node.target}")
-
-
-def _each(value: Any, dims: int) -> list[int]:
-    return list(value) if isinstance(value, (tuple, list)) else [value] * dims
-
-
-def _function_name(node: fx.Node) -> str:
-    called = node.op in ("call_function", "call_method")
-    return getattr(node.target, "__name__", str(node.target)) if called else ""
+        return last, activated
 
 
 def _check_pool_function(node: fx.Node) -> None:
     arguments = dict(zip(("input", "kernel_size", "stride"), node.args, strict=False)) | dict(node.kwargs)
-    if 2 in _each(arguments.get("stride") or arguments.get("kernel_size"), 1):
-        raise _Refusal(f"it pools with the function {_function_name(node)}, where a layer is needed")
+    if 2 in each(arguments.get("stride") or arguments.get("kernel_size"), 1):
+        raise Refusal(f"it pools with the function {function_name(node)}, where a layer is needed")
 
 
 def _attach(conv: Any, host: nn.Module, low_band: nn.Module, before: bool) -> None:

@@ -1,6 +1,9 @@
 """Wavelet filters by name, from PyWavelets."""
 
 import re
+from collections.abc import Sequence
+from itertools import zip_longest
+from statistics import fmean
 from typing import NamedTuple
 
 import pywt
@@ -37,6 +40,12 @@ def filter_bank(name: str) -> FilterBank:
         analysis=(_trimmed(wavelet.rec_lo), _trimmed(wavelet.rec_hi)),
         synthesis=(_trimmed(wavelet.dec_lo[::-1]), _trimmed(wavelet.dec_hi[::-1])),
     )
+
+
+def mean_of(filters: Sequence[Filter]) -> Filter:
+    left = max(own.left for own in filters)
+    aligned = ((0.0,) * (left - own.left) + own.taps for own in filters)
+    return Filter(tuple(map(fmean, zip_longest(*aligned, fillvalue=0.0))), left)
 
 
 def _trimmed(taps: list[float]) -> Filter:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from pacfno.errors import ModelError
-from pacfno.wavelets.filters import filter_bank
+from pacfno.wavelets.filters import filter_bank, mean_of
 from pacfno.wavelets.transform import analyse, crop, synthesise
 
 # Up to this many taps, one pass with the filters' outer product is faster than a pass for each axis.
@@ -31,6 +32,12 @@ class WaveletLayer(nn.Module):
                 f"not {x.dtype} of shape {tuple(x.shape)}"
             )
 
+    def bands(self, x: Tensor) -> list[Tensor]:
+        bands = [x]
+        for axis in range(self.dims):
+            bands = [analyse(band, f, [axis], self.periodic) for band in bands for f in self.filters.analysis]
+        return bands
+
     def extra_repr(self) -> str:
         return f"{self.wavelet!r}, dims={self.dims}" + ", boundary='periodic'" * self.periodic
 
@@ -41,7 +48,6 @@ class DWT(WaveletLayer):
     Along an axis, out[i] = Σ_j f[j] · x[2i + j − (L/2 − 1)] for a filter f of length L. The low band comes
     first; in 2D the order is (ll, lh, hl, hh), where `lh` is low along the height and high along the width.
 
-    >>> import torch
     >>> low, high = DWT("haar", dims=1)(torch.tensor([[[3.0, 1.0, 4.0, 1.0]]]))
     >>> low
     tensor([[[2.8284, 3.5355]]])
@@ -49,10 +55,7 @@ class DWT(WaveletLayer):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         self.check(x)
-        bands = [x]
-        for axis in range(self.dims):
-            bands = [analyse(band, f, [axis], self.periodic) for band in bands for f in self.filters.analysis]
-        return tuple(bands)
+        return tuple(self.bands(x))
 
 
 class IDWT(WaveletLayer):
@@ -79,13 +82,27 @@ class IDWT(WaveletLayer):
 
 
 class WaveletDownsample(WaveletLayer):
-    """The low band of `DWT` alone. Taps are not rescaled, so its gain is √2 for each axis."""
+    """The low band of `DWT` alone. Taps are not rescaled, so its gain is √2 for each axis.
+
+    The mode "average" gives the mean of all the bands, and "concat" all of them, each channel's together.
+    """
+
+    def __init__(self, wavelet: str = "haar", dims: int = 2, boundary: str = "zero", mode: str = "low") -> None:
+        super().__init__(wavelet, dims, boundary)
+        if mode not in ("low", "average", "concat"):
+            raise ModelError(f"mode must be 'low', 'average' or 'concat', not {mode!r}")
+        # The bands are products of a filter for each axis, so their mean is the product of the filters' mean.
+        self.mode, self.filter = mode, mean_of(self.filters.analysis) if mode == "average" else self.filters.analysis[0]
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x)
-        low = self.filters.analysis[0]
-        if len(low.taps) <= MOST_JOINT_TAPS:
-            return analyse(x, low, range(self.dims), self.periodic)
+        if self.mode == "concat":
+            return torch.stack([band.movedim(1, -1) for band in self.bands(x)], dim=-1).flatten(-2).movedim(-1, 1)
+        if len(self.filter.taps) <= MOST_JOINT_TAPS:
+            return analyse(x, self.filter, range(self.dims), self.periodic)
         for axis in range(self.dims):
-            x = analyse(x, low, [axis], self.periodic)
+            x = analyse(x, self.filter, [axis], self.periodic)
         return x
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", mode={self.mode!r}" * (self.mode != "low")

@@ -13,7 +13,7 @@ from cluster.evaluation import measure
 from cluster.evaluation.config import EvaluationConfig
 from cluster.evaluation.corruption_errors import ALEXNET_ERRORS, corruption_errors
 from cluster.evaluation.plan import plan_evaluation
-from cluster.results import make_row, wilson_interval
+from cluster.results import accuracy, make_row, wilson_interval
 from data_shards import ShardLoader, corruptions, prepare, storage
 from data_shards.sources.imagenet_c import CORRUPTIONS
 from pacfno.config import ModelConfig
@@ -79,7 +79,9 @@ def test_corruptions_and_attacks_score_alike_on_any_number_of_ranks(run, shards,
     scores = []
     for ranks in (1, 3):
         plan = plan_evaluation(
-            [run], keys.build(EvaluationConfig, values | {"out": str(tmp_path / str(ranks))}), shards
+            {"run": pacfno.load(run)},
+            keys.build(EvaluationConfig, values | {"out": str(tmp_path / str(ranks))}),
+            shards,
         )
         on_ranks(ranks, measure.evaluate, plan)
         scores.append(measure.saved_results(plan))
@@ -169,7 +171,7 @@ def test_a_corruption_follows_from_its_seed_alone(name):
 
 def rows_with(errors, severities=range(1, 6)):
     return [
-        make_row("m", 224, (10**6, round(10**6 * (1 - error - 0.01 * (s - 3))), 0), name, s)
+        make_row("m", 224, accuracy(10**6, round(10**6 * (1 - error - 0.01 * (s - 3))), 0), name, s)
         for name, error in errors.items()
         for s in severities
     ]

@@ -116,7 +116,7 @@ def gradients(job, rank):
         lambda *_: found.update({k: p.grad.tolist() for k, p in model.named_parameters()})
     )
     batch = next(ShardLoader(job.shards, "train", 8, [16], rank=rank.index, world_size=rank.count).epoch(0))
-    loss = learner.step(stage.steps.start, batch.views[16], batch.targets)
+    loss = learner.step(stage.steps.start, batch, 16)
     return rank.sum(loss).item(), found
 
 

@@ -1,0 +1,122 @@
+"""The manual's results table: every method on Imagenette under the finetune recipe. It resumes where it stopped."""
+
+import json
+import os
+import statistics
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.timing import DEVICE, heading, in_turn, row
+from cluster import loop, recipes, results, run_folder
+from cluster.evaluation.config import EvaluationConfig
+from cluster.evaluation.measure import Measurer
+from cluster.evaluation.plan import plan_evaluation
+from cluster.job import Job, claim_folder, plan_job
+from cluster.rank import Rank
+from cluster.stored_models import open_model, starting_weights
+from data_shards import storage
+from data_shards.prepare import open_data
+from pacfno.model import Model
+from pacfno.pretrained import start_model
+
+WAVELET = {"model.wavelet": "ch2.2"}
+METHODS: dict[str, dict[str, Any]] = {
+    "Fine-tune": {"model.front": "resize"},
+    "FNO": {"model.front": "fno"},
+    "UNO": {"model.front": "uno"},
+    "A-FNO": {"model.front": "afno"},
+    "PAC-FNO": {},
+    "WaveCNet": {"model.front": "resize", **WAVELET},
+    "PAC-FNO + WaveCNet": WAVELET,
+}
+# (method, epochs, seeds): all at a quarter of the recipe's length, then two at the whole of it.
+LINES = [*((method, 1, 1) for method in METHODS), ("Fine-tune", 4, 1), ("PAC-FNO", 4, 3)]
+TRAINED_AT, UNSEEN = (32, 64, 128, 224), (28, 56, 112)
+CORRUPTIONS, SEVERITY = ("fog", "gaussian_noise"), 3
+RANK = Rank(device=DEVICE)
+
+
+def planned(method: str, epochs: int, seed: int) -> Job:
+    data = str(Path(os.environ["PACFNO_TEST_DATA"], "imagenette"))
+    config = recipes.configure("finetune", METHODS[method] | {"data": data, "stage2.epochs": epochs, "seed": seed})
+    job = plan_job(config, open_data(data), starting_weights(config.model), print)
+    return replace(job, validate_at=frozenset([job.steps]))
+
+
+def trained(job: Job) -> list[results.Row]:
+    claim_folder(job.folder, job.config, job.shards)
+    if not job.folder.has(run_folder.MODEL):
+        print(f"Training {job.folder.location}", file=sys.stderr)
+        loop.train(job, RANK)
+    return results.read_results(job.folder)["rows"]
+
+
+def measured(job: Job, model: Model, name: str, resolutions: tuple[int, ...], label: str = "") -> list[results.Row]:
+    """The rows of one pass, clean or under a corruption, kept beside the job's own."""
+    file = f"{label}{name}.json"
+    if not job.folder.has(file):
+        config = EvaluationConfig(resolutions=resolutions, corruptions=CORRUPTIONS, severities=(SEVERITY,))
+        measurer = Measurer(plan_evaluation({"model": model}, config, job.shards), RANK)
+        rows = measurer.measure("clean" if name == "clean" else "corruption", name)
+        storage.write(job.folder / file, json.dumps(rows))
+    return json.loads(storage.read(job.folder / file))
+
+
+def scores(method: str, epochs: int, seed: int) -> dict[Any, results.Row]:
+    """Resolution or corruption -> row. With 0 epochs it is the Resize baseline."""
+    job = planned(method, epochs or 1, seed)
+    if epochs:
+        rows, model, label = trained(job), open_model(job.folder.location), ""
+    else:
+        model, label = start_model(job.config.model, job.shards.classes, job.weights).model, "untrained-"
+        rows = measured(job, model, "clean", (*TRAINED_AT, *UNSEEN), label)
+    if (method, epochs, seed) == ("PAC-FNO", 4, 0):
+        rows = rows + measured(job, model, "clean", UNSEEN)
+    if seed == 0:
+        rows = rows + [own for name in CORRUPTIONS for own in measured(job, model, name, (224,), label)]
+    return {own["corruption"] or own["resolution"]: own for own in rows}
+
+
+def minutes_an_epoch(method: str) -> float:
+    """From one step at each resolution, so that a run which was stopped, or shared its machine, counts fairly."""
+    job = planned(method, 1, 0)
+    running, (stage,) = loop.Loop(job, RANK), job.stages
+    running.learner.begin(stage)
+    batches = running.batches(stage, stage.steps)
+
+    def take(steps: range) -> None:
+        for step in steps:
+            running.learner.step(step, next(batches), stage.resolution(step))
+
+    take(range(1))
+    (seconds,) = in_turn({method: partial(take, range(1, 1 + len(TRAINED_AT)))}, 1, warm_up=False)[method]
+    return seconds / len(TRAINED_AT) * job.steps / 60
+
+
+def cell(rows: list[results.Row]) -> str:
+    """The mean over seeds, and half the width of the 95% interval of 500 images at that accuracy."""
+    mean, count = statistics.fmean(map(results.headline, rows)), rows[0]["count"]
+    low, high = results.wilson_interval(round(mean / 100 * count), count)
+    return f"{mean:.1f} ±{(high - low) / 2:.1f}"
+
+
+def main() -> None:
+    lines = {line: [scores(*line[:2], seed) for seed in range(line[2])] for line in [("Fine-tune", 0, 1), *LINES]}
+    minutes = {method: minutes_an_epoch(method) for method in METHODS}
+    heading("Top-1 (%)", "Images", "Parameters", "Minutes", *(f"{r} px" for r in TRAINED_AT), "Fog", "Noise")
+    for (method, epochs, seeds), runs in lines.items():
+        job = planned(method, epochs or 1, 0)
+        model = start_model(job.config.model, job.shards.classes, job.weights).model
+        row(
+            (method if epochs else "Resize") + f", {seeds} seeds" * (seeds > 1),
+            f"{job.steps * job.config.batch_size * bool(epochs):,}",
+            f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.2f} M",
+            f"{minutes[method] * epochs:.1f}",
+            *(cell([run[key] for run in runs if key in run]) for key in (*TRAINED_AT, *CORRUPTIONS)),
+        )
+    heading("Top-1 (%), not trained at", *(f"{r} px" for r in UNSEEN))
+    for name, line in (("Resize", ("Fine-tune", 0, 1)), ("PAC-FNO, first seed", LINES[-1])):
+        row(name, *(cell([lines[line][0][r]]) for r in UNSEEN))

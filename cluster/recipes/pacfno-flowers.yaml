@@ -1,0 +1,2 @@
+# Flowers-102, for which the PAC-FNO paper's Table 10 has the settings of Food-101.
+base: pacfno-food

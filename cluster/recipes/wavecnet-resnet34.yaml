@@ -1,0 +1,3 @@
+# ImageNet from scratch, with the WaveCNet paper's schedule.
+base: wavecnet-resnet18
+model: {backbone: resnet34.tv_in1k}

@@ -1,0 +1,71 @@
+"""How a sample of each kind of data becomes its views and its target."""
+
+import json
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from data_shards import voxels
+from data_shards.images import Picture
+from data_shards.reader import Sample
+from data_shards.views import Augmentation, as_tensor, evaluation_views, scene_views, training_views
+
+Example = tuple[list[Tensor], Any]  # a uint8 view for each resolution, and the target
+
+
+class Draw(NamedTuple):
+    """What makes a training view random. Evaluation has none."""
+
+    augmentation: Augmentation
+    seed: int
+    largest: int  # of the resolutions that any step asks for
+
+    @property
+    def flips(self) -> bool:
+        return self.augmentation.flip and random.Random(self.seed).random() < 0.5
+
+
+def image(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Example:
+    picture = Picture(sample.image)
+    if draw:
+        return training_views(picture, resolutions, draw.largest, draw.augmentation, draw.seed), sample.label
+    return evaluation_views(picture, resolutions, cropped), sample.label
+
+
+def solid(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Example:
+    """A grid has one resolution, whichever is asked for."""
+    view = grid_view(voxels.decode(sample.image))
+    return [view.flip(1) if draw and draw.flips else view] * len(resolutions), sample.label
+
+
+def grid_view(grid: Any) -> Tensor:
+    """(1, 32, 32, 32), with 255 for an occupied cell."""
+    return torch.from_numpy(grid)[None].to(torch.uint8) * 255
+
+
+def scene(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Example:
+    """The whole image. Its boxes are (left, top, right, bottom) as shares of its sides, so they fit every view."""
+    annotation = json.loads(sample.annotation)
+    size = torch.tensor([annotation["width"], annotation["height"]])
+    corner, extent = torch.tensor(annotation["boxes"], dtype=torch.float64).view(-1, 2, 2).unbind(1)
+    boxes = torch.cat([corner / size, (corner + extent) / size], dim=1)
+    views = scene_views(as_tensor(Picture(sample.image).pixels()), resolutions)
+    if draw and draw.flips:
+        views, boxes[:, [0, 2]] = [view.flip(2) for view in views], 1 - boxes[:, [2, 0]]
+    return views, {
+        "boxes": boxes,
+        "labels": torch.tensor(annotation["labels"], dtype=torch.int64),
+        "crowd": torch.tensor(annotation["crowd"], dtype=torch.bool),
+        "areas": torch.tensor(annotation["areas"], dtype=torch.float64),
+        "size": size,
+    }
+
+
+EXAMPLES: dict[str, Callable[[Sample, Sequence[int], Draw | None, bool], Example]] = {
+    "images": image,
+    "voxels": solid,
+    "boxes": scene,
+}
