@@ -62,7 +62,7 @@ setup_commands:
     sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv python3-dev &&
     python3 -m venv ~/venv; }
   # pyproject.toml pins Ray. With torch pinned here, a node that joins days later matches the rest.
-  - cd ~/pacfno && ~/venv/bin/pip install -q -e '.[corruptions,export]' torch==2.14.1 torchvision==0.29.1
+  - cd ~/pacfno && ~/venv/bin/pip install -q -e '.[corruptions,detection,export,meshes,sr]' torch==2.14.1 torchvision==0.29.1
   - ~/venv/bin/pip install -q --force-reinstall --no-deps opencv-python-headless
 
 head_setup_commands: []

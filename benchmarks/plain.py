@@ -68,6 +68,33 @@ def wavelet_matrix(taps: list[float], length: int) -> Tensor:
     return matrix
 
 
+@cache
+def _both_bands(wavelet: str, inverse: bool, length: int, like: tuple[torch.device, torch.dtype]) -> list[Tensor]:
+    bank = pywt.Wavelet(wavelet.replace("ch", "bior"))
+    filters = (bank.dec_lo[::-1], bank.dec_hi[::-1]) if inverse else (bank.rec_lo, bank.rec_hi)
+    return [wavelet_matrix(taps, length).to(*like) for taps in filters]
+
+
+def _along(matrix: Tensor, x: Tensor, axis: int) -> Tensor:
+    return x @ matrix.T if axis == x.ndim - 1 else (matrix @ x.flatten(axis + 1)).unflatten(-1, x.shape[axis + 1 :])
+
+
+def plain_dwt(wavelet: str, x: Tensor) -> list[Tensor]:
+    """Every band of (B, C, ...) with dense matrices, as the WaveCNet paper writes it."""
+    bands = [x]
+    for axis in range(2, x.ndim):
+        matrices = _both_bands(wavelet, False, x.shape[axis], (x.device, x.dtype))
+        bands = [_along(matrix, band, axis) for band in bands for matrix in matrices]
+    return bands
+
+
+def plain_idwt(wavelet: str, bands: list[Tensor]) -> Tensor:
+    for axis in reversed(range(2, bands[0].ndim)):
+        low, high = _both_bands(wavelet, True, 2 * bands[0].shape[axis], (bands[0].device, bands[0].dtype))
+        bands = [_along(low.T, a, axis) + _along(high.T, b, axis) for a, b in zip(bands[::2], bands[1::2], strict=True)]
+    return bands[0]
+
+
 class PlainLowBand(nn.Module):
     """L X Lᵀ with dense matrices, as the WaveCNet paper writes it."""
 

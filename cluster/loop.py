@@ -54,6 +54,7 @@ class Loop:
     def __init__(self, job: Job, rank: Rank) -> None:
         self.job, self.config, self.rank = job, job.config, rank
         torch.manual_seed(self.config.seed)
+        torch.backends.cudnn.benchmark = job.shards.kind != "boxes"  # it would search anew for each shape
         self.start = start_model(self.config.model, job.shards.classes, job.weights)
         teacher = original_model(job.weights) if self.config.distill and job.weights and not job.new_head else None
         self.learner = Learner(self.start.model, self.start.new_head, self.config, rank, teacher)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.detection import FasterRCNN, RetinaNet
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool, LastLevelP6P7
@@ -46,6 +47,10 @@ class Detector(Model):
             image_mean=published.mean,
             image_std=published.std,
         )
+        # torchvision places anchors and boxes in the type of these outputs, and bfloat16 would be pixels out.
+        heads = ("rpn.head", "roi_heads.box_predictor") if two_stage else ("head",)
+        for name in ("backbone", *heads):
+            self.detection.get_submodule(name).register_forward_hook(_in_float32)
         self.convert(config)
 
     def backbone_input(self, images: Sequence[Tensor]) -> Tensor:
@@ -69,6 +74,10 @@ class _Pyramid(nn.Module):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         return self.fpn(self.body[0](channels_last(x)))
+
+
+def _in_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    return tree_map(Tensor.float, outputs)
 
 
 def _relabelled(images: Sequence[Objects], shift: int) -> list[Objects]:

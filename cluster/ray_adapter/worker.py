@@ -32,7 +32,6 @@ def work(payload: dict[str, Any]) -> None:
         deliver=mailbox.put,
         preempted=lambda: ray.train.get_preemption_info() is not None,
     )
-    torch.backends.cudnn.benchmark = True
     try:
         _check_shared(payload["shared"])
         ray.get(payload["function"])(rank)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pacfno.config import Band
 from pacfno.constants import constant
 from pacfno.errors import ModelError
-from pacfno.fourier.resample import at_frequencies, reduce_to, spectrum, synthesise
+from pacfno.fourier.resample import at_frequencies, bicubic, padded, recentred, reduce_to, spectrum, synthesise
 
 # Normalised pixels lie within ±3, so with this added a ReLU passes them all.
 LIFT = 6.0
@@ -43,12 +43,20 @@ class Blocks(nn.Module):
         if height == width == size:
             # Nothing is enlarged, so W is one more filter, the same at every frequency.
             spectral = spectral + F.pad(pointwise[..., None, None, None], (0, 1))
-            filtered = torch.view_as_complex(_filter(spectral, bins))
-            h = torch.fft.irfft2(filtered, s=(size, size), norm="forward")
+            h = _inverse(_filter(spectral, bins), size)
+        elif max(height, width) > size / 3:
+            # Here a full-size FFT is cheaper than matrices, and the branches share one bicubic enlargement.
+            filtered = _filter(at_frequencies(spectral, height, width), recentred(bins, height, width, size))
+            mixed = (pointwise @ bicubic(h, (size, size)).flatten(-2)).unflatten(-1, (size, size))
+            h = _inverse(padded(filtered, size), size) + mixed
         else:
             mixed = (pointwise @ h.flatten(-2)).unflatten(-1, (height, width))
             h = synthesise(_filter(at_frequencies(spectral, height, width), bins), mixed, size)
         return F.relu(self.norm(h.flatten(1, 2).to(self.spectral.dtype)), inplace=True)
+
+
+def _inverse(bins: Tensor, size: int) -> Tensor:
+    return torch.fft.irfft2(torch.view_as_complex(bins), s=(size, size), norm="forward")
 
 
 def _band_mask(size: int, band: Band) -> np.ndarray:

@@ -57,7 +57,21 @@ def synthesise(bins: Tensor, x: Tensor, size: int) -> Tensor:
     small = torch.fft.irfft2(torch.view_as_complex(bins), s=(rows, columns), norm="forward")
     across = constant(x, _enlargement, width, size).T
     wide = torch.cat([small @ across[:columns], x @ across[columns:]], dim=-2)
-    return constant(x, _enlargement, height, size) @ wide
+    return _times(constant(x, _enlargement, height, size), wide)
+
+
+def recentred(bins: Tensor, height: int, width: int, size: int) -> Tensor:
+    """`spectrum` of an h×w image, shifted so that its pixel centres lie rightly once it is `padded`."""
+    turns = torch.view_as_complex(constant(bins, _recentring, height, width, size))
+    return torch.view_as_real(torch.view_as_complex(bins) * turns)
+
+
+def padded(bins: Tensor, size: int) -> Tensor:
+    """Puts bins laid out as in `spectrum` at their own frequencies in the spectrum of a size×size image."""
+    rows, columns = bins.shape[-3:-1]
+    positive, negative = bins.split([rows // 2 + 1, rows - rows // 2 - 1], dim=-3)
+    whole = torch.cat([F.pad(positive, (0, 0, 0, 0, 0, size - rows)), negative], dim=-3)
+    return F.pad(whole, (0, 0, 0, size // 2 + 1 - columns))
 
 
 def bicubic(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -65,7 +79,7 @@ def bicubic(x: Tensor, shape: Sequence[int]) -> Tensor:
     (height, width), (rows, columns) = x.shape[-2:], shape
     if (height, width) == (rows, columns):
         return x
-    return constant(x, _bicubic, height, rows) @ (x @ constant(x, _bicubic, width, columns).T)
+    return _times(constant(x, _bicubic, height, rows), x @ constant(x, _bicubic, width, columns).T)
 
 
 def low_modes(x: Tensor, modes: int) -> Tensor:
@@ -75,7 +89,7 @@ def low_modes(x: Tensor, modes: int) -> Tensor:
     """
     down = constant(x, _analysis, x.shape[-2], -modes, modes)
     across = constant(x, _analysis, x.shape[-1], 0, modes)
-    (cc, cs), (sc, ss) = (half.chunk(2, dim=-1) for half in (down.T @ (x @ across)).chunk(2, dim=-2))
+    (cc, cs), (sc, ss) = (half.chunk(2, dim=-1) for half in _times(down.T, x @ across).chunk(2, dim=-2))
     return torch.stack([cc - ss, -cs - sc], dim=-1)
 
 
@@ -86,7 +100,19 @@ def from_low_modes(bins: Tensor, shape: Sequence[int]) -> Tensor:
     real, imaginary = (torch.cat([part[..., :1], 2 * part[..., 1:]], dim=-1) for part in (real, imaginary))
     weights = torch.cat([torch.cat([real, -imaginary], -1), torch.cat([-imaginary, -real], -1)], -2)
     down, across = constant(bins, _waves, shape[0], -modes, modes), constant(bins, _waves, shape[1], 0, modes)
-    return down @ weights @ across.T
+    return _times(down, weights) @ across.T
+
+
+def _times(matrix: Tensor, x: Tensor) -> Tensor:
+    """`matrix @ x`, which on its own may give a transposed layout that slows all that follows."""
+    return matrix.expand(*x.shape[:-2], -1, -1) @ x
+
+
+def _recentring(height: int, width: int, size: int) -> np.ndarray:
+    rows = _odd_below(height, size)
+    down, across = np.fft.fftfreq(rows, 1 / rows)[:, None], np.arange(width // 2 + 1)
+    angles = np.pi * (down * (1 / size - 1 / height) + across * (1 / size - 1 / width))
+    return np.stack([np.cos(angles), np.sin(angles)], axis=-1)
 
 
 def _waves(length: int, first: int, stop: int) -> np.ndarray:

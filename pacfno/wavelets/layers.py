@@ -33,7 +33,7 @@ class WaveletLayer(nn.Module):
             )
 
     def bands(self, x: Tensor) -> list[Tensor]:
-        bands = [x]
+        bands = [x.contiguous(memory_format=torch.channels_last_3d) if self.dims == 3 else x]
         for axis in range(self.dims):
             bands = [analyse(band, f, [axis], self.periodic) for band in bands for f in self.filters.analysis]
         return bands

@@ -3,8 +3,8 @@
 Both are depthwise convolutions, so autocast, channels-last and double backward need no code here.
 """
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -14,12 +14,14 @@ from torch import Tensor
 from pacfno.constants import constant
 from pacfno.wavelets.filters import Filter
 
-CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
-TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
+CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d}
+TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d}
 
 
 def analyse(x: Tensor, filter: Filter, axes: Sequence[int], periodic: bool) -> Tensor:
     """Apply `filter` along `axes` (0 is the first spatial one) in one pass. A length N becomes ceil(N / 2)."""
+    if x.ndim == 5:
+        return _in_planes(lambda planes, own: analyse(planes, filter, own, periodic), x, axes)
     dims, taps = x.ndim - 2, len(filter.taps)
     shape = [(length + 1) // 2 if axis in axes else length for axis, length in enumerate(x.shape[2:])]
     padding = [0] * dims
@@ -41,12 +43,18 @@ def analyse(x: Tensor, filter: Filter, axes: Sequence[int], periodic: bool) -> T
 
 def synthesise(band: Tensor, filter: Filter, axis: int, periodic: bool) -> Tensor:
     """The transpose of `analyse` along one axis. A length n becomes 2n."""
-    length = 2 * band.shape[2 + axis]
+    if band.ndim == 5:
+        return _in_planes(lambda planes, own: synthesise(planes, filter, own[0], periodic), band, [axis])
+    dims, length = band.ndim - 2, 2 * band.shape[2 + axis]
     kernel, stride = _kernel(band, filter, [axis])
-    full = TRANSPOSED[band.ndim - 2](band, kernel, stride=stride, groups=band.shape[1])
-    spread = full.shape[2 + axis]
+    transposed = partial(TRANSPOSED[dims], band, kernel, stride=stride, groups=band.shape[1])
+    spread = length - 2 + len(filter.taps)
     if not periodic:
-        return _pad(full, axis, -filter.left, length + filter.left - spread)
+        right = spread - length - filter.left
+        both = max(0, min(filter.left, right))  # the convolution cuts this off itself, which needs no copy
+        out = transposed(padding=[both * (own == axis) for own in range(dims)])
+        return out if filter.left == right == both else _pad(out, axis, both - filter.left, both - right)
+    full = transposed()
     wrapped = (torch.arange(spread, device=band.device) - filter.left) % length
     shape = (*full.shape[: 2 + axis], length, *full.shape[3 + axis :])
     return full.new_zeros(shape).index_add(2 + axis, wrapped, full)
@@ -57,6 +65,17 @@ def crop(x: Tensor, shape: Sequence[int]) -> Tensor:
     for axis, length in enumerate(shape, start=2):
         if x.shape[axis] != length:
             x = x.narrow(axis, 0, length)
+    return x
+
+
+def _in_planes(apply: Callable[[Tensor, list[int]], Tensor], x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A volume's axes by way of 2D convolutions, which are many times faster. In channels-last nothing is copied."""
+    if planar := [axis - 1 for axis in axes if axis]:
+        planes = x.movedim(1, -1).contiguous().flatten(0, 1).movedim(-1, 1)
+        x = apply(planes, planar).unflatten(0, (-1, x.shape[2])).transpose(1, 2)
+    if 0 in axes:
+        rows = x.movedim(1, -1).contiguous().flatten(2, 3).movedim(-1, 1)
+        x = apply(rows, [0]).unflatten(3, x.shape[3:])
     return x
 
 

@@ -16,7 +16,7 @@ import pacfno
 from cluster import checkpoints
 from cluster.run_folder import RunFolder
 from data_shards import prepare, storage
-from tests.making import TINY, options, tiny_run
+from tests.making import TINY, options, solids, tiny_run
 from tests.processes import BIN, LOOPBACK_RAY, ROOT, Command, ray_head, ray_node, run, wait_until
 
 LONG = TINY | {"stage1.epochs": 15, "stage2.epochs": 45, "checkpoint.every_steps": 20}  # 90 and 270 steps
@@ -54,6 +54,16 @@ def test_two_workers_train_on_a_private_cluster_that_listens_on_loopback_only(sh
     rows = json.loads((tmp_path / "runs/a/results.json").read_text())["rows"]
     assert [(row["count"], row["metrics"]["top1"]) for row in rows] == [(21, 100)] * 3
     wait_until(lambda: all(map(is_gone, family)), "Ray's processes to end")
+
+
+@pytest.mark.slow
+def test_a_3d_wavecnet_learns_generated_solids_on_two_workers(tmp_path):
+    keys = {"data": solids(tmp_path / "solids", train=64, test=25), "out": tmp_path / "run", "workers": 2}
+    keys |= {"batch_size": 16, "stage1.epochs": 4, "stage1.decay_every": 2.5, "stage1.lr": 0.005}
+    run(BIN / "pacfno", "train", *options(keys))
+    (row,) = json.loads((tmp_path / "run/results.json").read_text())["rows"]
+    print(row)
+    assert row["count"] == 100 and row["metrics"]["top1"] > 90
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from cluster.errors import RunError
 from cluster.rank import Rank
 from cluster.tasks.detection import METRICS, AveragePrecision, Detection
 from data_shards import ShardLoader, prepare
+from pacfno.config import ModelConfig
 from pacfno.creation import create_model
 from pacfno.saving import to_bytes
 from tests.making import COLOURS, class_folders, put, scenes, solids, tiny_job, tiny_run
@@ -90,6 +91,9 @@ def test_distillation_adds_the_divergence_from_the_original_at_full_size(shards,
     logits, wanted = model(batch.views[8] / 255), (teacher(batch.views[32] / 255) / 2).softmax(1)
     divergence = (wanted * (wanted.log() - (logits / 2).log_softmax(1))).sum()
     expected = F.cross_entropy(logits, batch.targets, reduction="sum") + 0.5 * 4 * divergence
+    torch.testing.assert_close(task.loss(model, *task.examples(batch, 8)), expected)
+    model.backbone.compile(backend="eager")  # as on a GPU, the features are then caught inside compiled code
+    task.loss(model, *task.examples(batch, 32))
     torch.testing.assert_close(task.loss(model, *task.examples(batch, 8)), expected)
 
 
@@ -183,6 +187,17 @@ def test_a_detector_starts_from_a_classification_run(shards, boxes, tmp_path):
     start, classifier = loop.Loop(job, Rank()).start, pacfno.load(source).backbone.state_dict()
     assert start.new_head and not start.stale_statistics
     assert all(torch.equal(tensor, classifier[key]) for key, tensor in start.model.backbone.state_dict().items())
+
+
+@pytest.mark.parametrize("detector", ["faster_rcnn", "retinanet"])
+def test_boxes_stay_in_float32_under_autocast(detector):
+    config = ModelConfig(backbone="resnet10t", front="resize", size=32, detector=detector)
+    model, seen = create_model(config, "ab").eval(), []
+    anchors = model.detection.get_submodule("rpn." * (detector == "faster_rcnn") + "anchor_generator")
+    anchors.register_forward_hook(lambda _, __, output: seen.extend(output))
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        (found,) = model([torch.rand(3, 32, 32)])
+    assert {tensor.dtype for tensor in (found["boxes"], *seen)} == {torch.float32}
 
 
 def scored(shards, shift, rank):

@@ -31,6 +31,8 @@ def scrambled(size, stages, branches):
         (16, (16, 6)),
         (16, (4, 16)),
         (8, (1, 2)),
+        (24, (8, 7)),
+        (25, (5, 6)),
     ],
 )
 def test_outputs_and_gradients_equal_the_equations(size, shape, stages, branches, training):
