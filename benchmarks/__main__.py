@@ -7,7 +7,19 @@ import sys
 
 from cluster.placement import CPU_ALLOCATOR
 
-GROUPS = ("steps", "layers", "evaluation", "loading", "latency", "scale", "sharding")
+GROUPS = (
+    "steps",
+    "models",
+    "front",
+    "wavelets",
+    "training",
+    "commands",
+    "evaluation",
+    "loading",
+    "latency",
+    "scale",
+    "sharding",
+)
 ON_REQUEST = ("accuracy",)  # hours on a CPU
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.plain import PlainPACFNO, PlainWaveResNet
-from benchmarks.timing import DEVICE, heading, in_turn, rate, row, speed_ratio
+from benchmarks.timing import DEVICE, heading, in_turn, peak_memory, rate, row, speed_ratio
 from cluster import recipes
 from cluster.learner import Learner
 from cluster.rank import Rank
@@ -19,22 +19,24 @@ from pacfno.model import Classifier
 
 BATCH = 128 if DEVICE.type == "cuda" else 16
 CLASSES = [str(number) for number in range(1000)]
-TARGETS = torch.arange(BATCH)
+WAVELETS = ("haar", "ch2.2", "ch3.3")
+
+Step = Callable[[], object]
 
 
-def ours(resolution: int, **model: object) -> Callable[[], object]:
+def ours(resolution: int, batch: int = BATCH, stage: int = 1, **model: object) -> Step:
     """The step that `pacfno train` takes, from a loader's uint8 batch."""
     keys = {f"model.{key}": value for key, value in ({"wavelet": None} | model).items()}
-    config = recipes.configure("wavecnet-resnet18", keys | {"batch_size": BATCH, "stage1.lr": 1e-3})
+    config = recipes.configure("wavecnet-resnet18", keys | {"batch_size": batch, "stage1.lr": 1e-3, "stage2.epochs": 1})
     learner = Learner(Classifier(config.model, CLASSES), False, config, Rank(device=DEVICE))
-    learner.begin(plan_stages(config, 224, 1000)[0])
-    view = torch.randint(256, (BATCH, resolution, resolution, 3), dtype=torch.uint8).permute(0, 3, 1, 2).to(DEVICE)
-    return lambda: learner.step(0, Batch({resolution: view}, TARGETS, TARGETS), resolution)
+    learner.begin(plan_stages(config, learner.model.size, 1000)[stage - 1])
+    view = torch.randint(256, (batch, resolution, resolution, 3), dtype=torch.uint8).permute(0, 3, 1, 2).to(DEVICE)
+    return lambda: learner.step(0, Batch({resolution: view}, torch.arange(batch), torch.arange(batch)), resolution)
 
 
-def plain(model: nn.Module, resolution: int) -> Callable[[], object]:
+def plain(model: nn.Module, resolution: int) -> Step:
     optimizer = torch.optim.SGD(model.to(DEVICE).parameters(), 1e-3, momentum=0.9, weight_decay=1e-4)
-    images, targets = torch.randn(BATCH, 3, resolution, resolution, device=DEVICE), TARGETS.to(DEVICE)
+    images, targets = torch.randn(BATCH, 3, resolution, resolution, device=DEVICE), torch.arange(BATCH, device=DEVICE)
 
     def step() -> None:
         F.cross_entropy(model(images), targets).backward()
@@ -45,33 +47,39 @@ def plain(model: nn.Module, resolution: int) -> Callable[[], object]:
 
 
 def main() -> None:
+    precision = str(Rank(device=DEVICE).dtype("auto")).removeprefix("torch.")
+    pairs = {
+        f"PAC-FNO (1, 2) + ResNet-18, {r} px": (
+            ours(r, front="pacfno"),
+            plain(nn.Sequential(PlainPACFNO(PACFNO()), timm.create_model("resnet18")), r),
+        )
+        for r in (32, 64, 128, 224)
+    } | {
+        f"WaveCNet-18 `{name}`": (
+            ours(224, wavelet=name),
+            plain(PlainWaveResNet(timm.create_model("resnet18"), name), 224),
+        )
+        for name in WAVELETS
+    }
+    steps = {name: own for name, (own, _) in pairs.items()} | {"bare": ours(224)}
+    times = in_turn(steps | {f"plain {name}": written_out for name, (_, written_out) in pairs.items()})
     heading(
-        f"Step of {BATCH}, {Rank(device=DEVICE).dtype('auto')}",
+        f"Step of {BATCH}, {precision}",
         "img/s",
         "Of the bare backbone",
-        "Of the plain float32 equations",
+        "Of the plain equations",
+        "Peak MB, ours / plain",
     )
-    bare = ours(224)
-    for resolution in (32, 64, 128, 224):
-        written_out = nn.Sequential(PlainPACFNO(PACFNO()), timm.create_model("resnet18"))
-        _compare(
-            f"PAC-FNO (1, 2) + ResNet-18, {resolution} px",
-            ours(resolution, front="pacfno"),
-            bare,
-            plain(written_out, resolution),
+    for name, pair in pairs.items():
+        ratios = (speed_ratio(times[name], times[peer]) for peer in ("bare", f"plain {name}"))
+        row(name, rate(BATCH, times[name]), *ratios, " / ".join(f"{peak_memory(step) / 1e6:,.0f}" for step in pair))
+    times = in_turn({str(name): ours(224, BATCH // 2, backbone="resnet50", wavelet=name) for name in (None, *WAVELETS)})
+    for name in WAVELETS:
+        own = times[name]
+        row(
+            f"WaveCNet-50 `{name}`, step of {BATCH // 2}",
+            rate(BATCH // 2, own),
+            speed_ratio(own, times["None"]),
+            "",
+            "",
         )
-    for wavelet in ("haar", "ch2.2", "ch3.3"):
-        written_out = PlainWaveResNet(timm.create_model("resnet18"), wavelet)
-        _compare(f"WaveCNet-18 `{wavelet}`", ours(224, wavelet=wavelet), bare, plain(written_out, 224))
-
-
-def _compare(
-    name: str, own: Callable[[], object], bare: Callable[[], object], written_out: Callable[[], object]
-) -> None:
-    times = in_turn({"ours": own, "bare": bare, "plain": written_out})
-    row(
-        name,
-        rate(BATCH, times["ours"]),
-        speed_ratio(times["ours"], times["bare"]),
-        speed_ratio(times["ours"], times["plain"]),
-    )

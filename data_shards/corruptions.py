@@ -23,9 +23,7 @@ def library() -> Callable[..., np.ndarray]:
         from imagecorruptions import corrupt
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError):
-            raise DataError(
-                "corruptions need an extra; in the project's folder run `pip install '.[corruptions]'`"
-            ) from None
+            raise DataError("corruptions need an extra; run `pip install 'pacfno[corruptions]'`") from None
         raise DataError(
             f"OpenCV does not load here ({error}); on a machine without a screen, run "
             "`pip install --force-reinstall --no-deps opencv-python-headless`"

@@ -18,7 +18,7 @@ MOST_POINTS = 1 << 20
 
 def library() -> Any:
     if not find_spec("trimesh"):
-        raise DataError("meshes need an extra; in the project's folder run `pip install '.[meshes]'`")
+        raise DataError("meshes need an extra; run `pip install 'pacfno[meshes]'`")
     import trimesh
 
     logging.getLogger("trimesh").setLevel(logging.CRITICAL)

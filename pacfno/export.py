@@ -22,7 +22,7 @@ def export_onnx(model: Model, size: int) -> tuple[bytes, float]:
     if model.config.detector:
         raise ModelError("only classifiers can be exported; run a detector with `pacfno predict` or `pacfno.load`")
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise ModelError("export needs an extra; in the project's folder run `pip install '.[export]'`")
+        raise ModelError("export needs an extra; run `pip install 'pacfno[export]'`")
     import onnxruntime
 
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):

@@ -92,7 +92,7 @@ def stored_upscalers(tensors: Mapping[str, Tensor]) -> dict[int, nn.Module]:
 
 def _loader() -> Any:
     if not find_spec("spandrel"):
-        raise ModelError("super-resolution needs an extra; in the project's folder run `pip install '.[sr]'`")
+        raise ModelError("super-resolution needs an extra; run `pip install 'pacfno[sr]'`")
     from spandrel import ModelLoader
 
     return ModelLoader()

@@ -1,13 +1,19 @@
 """The manual's examples, run as written."""
 
 import re
+import shlex
+from importlib import import_module
 
 import pytest
 
-from cluster import recipes
-from tests.making import put
+from cluster import keys, recipes
+from cluster.evaluation.config import EvaluationConfig
+from pacfno.cli import COMMANDS
+from tests.making import put, tiny_run
 from tests.processes import ROOT
 from tune.space import build_distributions, read_ranges
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -18,9 +24,49 @@ def blocks(page, language):
     ("page", "name", "shape"), [("models.md", "ll", (2, 3, 17, 24)), ("data.md", "batch.views[32]", (256, 3, 32, 32))]
 )
 def test_python_examples(page, name, shape):
-    (code,), scope = blocks(page, "python"), {}
+    code, scope = blocks(page, "python")[0], {}
     exec(code, scope)
     assert eval(name, scope).shape == shape
+
+
+def test_the_super_resolution_example(colours, shards, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").symlink_to(colours)
+    tiny_run(shards, "runs/backbone", **{"model.front": "resize"})
+    exec(blocks("models.md", "python")[1], {})
+    assert "mine,8," in (tmp_path / "runs/sr/results.csv").read_text()
+
+
+def written_commands():
+    """Each command in a block, apart from synopses, and each set of options in the tables of experiments."""
+    for page in PAGES:
+        lines = re.findall(r"^pacfno ([^[\n]*)$", page.read_text().replace("\\\n", ""), re.MULTILINE)
+        yield from (shlex.split(line, comments=True) for line in lines)
+    for line in re.findall(
+        r"^\| (?:Table|Figure|Blur|Its|The|Algo).*", (ROOT / "docs/experiments.md").read_text(), re.M
+    ):
+        for command, cell in zip(("train --recipe pacfno-resnet18", "evaluate m"), line.split("|")[2:], strict=False):
+            yield from (f"{command} {options}".split() for options in re.findall(r"`(--(?!draw)[^`]*)`", cell))
+
+
+def test_every_command_has_options_that_exist_and_fit(monkeypatch):
+    class Parsed(Exception):
+        pass
+
+    def only_parse(parser, argv, parse=keys.Parser.parse):
+        raise Parsed(*parse(parser, argv))
+
+    monkeypatch.setattr(keys.Parser, "parse", only_parse)
+    commands = list(written_commands())
+    for name, *words in commands:
+        with pytest.raises(Parsed) as parsed:
+            import_module(COMMANDS[name][0]).main(words)
+        named, values = parsed.value.args
+        if name == "train":
+            recipes.configure(named.recipe, values)
+        elif name == "evaluate":
+            keys.build(EvaluationConfig, values)
+    assert len(commands) > 50
 
 
 def test_yaml_examples(tmp_path):
@@ -31,6 +77,6 @@ def test_yaml_examples(tmp_path):
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in PAGES:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

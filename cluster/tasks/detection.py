@@ -45,7 +45,7 @@ class AveragePrecision:
 
     def __init__(self, rank: Rank) -> None:
         if not find_spec("pycocotools"):
-            raise RunError("detection needs an extra; in the project's folder run `pip install '.[detection]'`")
+            raise RunError("detection needs an extra; run `pip install 'pacfno[detection]'`")
         self.rank = rank
         self.images: dict[int, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {}  # position -> true, found
 

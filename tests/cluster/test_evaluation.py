@@ -148,7 +148,7 @@ def test_a_model_and_results_on_s3(run, shards, bucket):
     [
         ("--corruptions fgo", "unknown corruption 'fgo' .did you mean fog"),
         ("--attacks pdg", "unknown attack"),
-        ("--corruptions fog", r"pip install '\.\[corruptions\]'"),
+        ("--corruptions fog", r"pip install 'pacfno\[corruptions\]'"),
     ],
 )
 def test_mistakes_get_their_cure(run, shards, tmp_path, monkeypatch, line, words):

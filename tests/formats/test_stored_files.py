@@ -1,6 +1,7 @@
 """Files that an earlier release wrote. Never rewrite an archive: a new format version gets one of its own."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import pytest
 import torch
 
 import pacfno
-from cluster import checkpoints
+from cluster import checkpoints, recipes
 from cluster.errors import RunError
+from cluster.run_folder import choose_folder, training_identity
 from data_shards import ShardLoader, survey
 from data_shards.manifest import ShardSet
 from pacfno.saving import serialise
@@ -18,11 +20,38 @@ from tests.making import put, tiny_run
 PROBE = torch.linspace(0, 1, 192).view(1, 3, 8, 8)
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*.zip")), ids=lambda archive: archive.stem)
-def expected(request, tmp_path, monkeypatch):
-    shutil.unpack_archive(request.param, tmp_path)
-    monkeypatch.chdir(tmp_path)
+def unpacked(archive, folder, monkeypatch):
+    shutil.unpack_archive(Path(__file__).with_name(archive), folder)
+    monkeypatch.chdir(folder)
     return json.loads(Path("expected.json").read_text())
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    return unpacked("v1.zip", tmp_path, monkeypatch)
+
+
+def answers(model):
+    """For a detector, the sums of its pyramid's levels."""
+    probe = torch.linspace(0, 1, math.prod(model.input_shape(32))).view(1, *model.input_shape(32))
+    if model.config.detector:
+        return [level.sum().item() for level in model.detection.backbone(model.backbone_input(probe)).values()]
+    return model(probe if model.config.kind == "voxels" else probe[..., ::4, ::4])[0].tolist()
+
+
+def test_version_2_models_and_shards_open_whole(tmp_path, monkeypatch):
+    expected = unpacked("v2.zip", tmp_path, monkeypatch)
+    for name, values in expected["models"].items():
+        assert answers(pacfno.load(f"{name}.safetensors")) == pytest.approx(values, rel=1e-3, abs=1e-4), name
+    grids, scenes = (next(ShardLoader(name, "val", 4, [32]).epoch()) for name in ("voxels", "boxes"))
+    assert grids.views[32].bool().sum(dim=(1, 2, 3, 4)).tolist() == expected["cells"]
+    assert [target["boxes"].tolist() for target in scenes.targets] == expected["boxes"]
+    assert [survey.verify(ShardSet(name)) for name in ("voxels", "boxes")] == [8, 6]
+
+
+def test_the_same_command_finds_the_folder_that_the_first_release_named():
+    config = recipes.configure("pacfno-resnet18", {})
+    assert choose_folder(config, "runs", "a", training_identity(config, "data")).location.endswith("/a-deb38353")
 
 
 def test_shards_open_whole(expected):
