@@ -40,7 +40,7 @@ class Learner:
         self.scaler = torch.amp.GradScaler(rank.device.type, enabled=rank.dtype(config.precision) == torch.float16)
         if config.compile and rank.device.type == "cuda" and not model.config.detector:
             # A classifier's backbone always sees one size. The front sees many, and Inductor has no complex numbers.
-            model.backbone.compile()
+            model.backbone.compile(dynamic=False)
 
     @property
     def result(self) -> Model:

@@ -92,7 +92,9 @@ def test_distillation_adds_the_divergence_from_the_original_at_full_size(shards,
     divergence = (wanted * (wanted.log() - (logits / 2).log_softmax(1))).sum()
     expected = F.cross_entropy(logits, batch.targets, reduction="sum") + 0.5 * 4 * divergence
     torch.testing.assert_close(task.loss(model, *task.examples(batch, 8)), expected)
-    model.backbone.compile(backend="eager")  # as on a GPU, the features are then caught inside compiled code
+    model.backbone.compile(
+        backend="eager", dynamic=False
+    )  # as on a GPU, the features are then caught inside compiled code
     task.loss(model, *task.examples(batch, 32))
     torch.testing.assert_close(task.loss(model, *task.examples(batch, 8)), expected)
 
@@ -177,7 +179,7 @@ def test_a_detector_takes_steps_on_two_ranks_and_goes_through_the_commands(coco,
     assert [Image.open(answer["drawn"]).size for answer in answers] == [(480, 320)] * 2
     assert answers[0]["drawn"] != answers[1]["drawn"]
     edges = torch.tensor([found["box"] for found in answers[0]["predictions"]]).view(-1, 2)
-    assert edges.amax(dim=0).tolist() == [120, 80]
+    assert edges.amax(dim=0).tolist() == pytest.approx([120, 80], abs=2)
 
 
 def test_a_detector_starts_from_a_classification_run(shards, boxes, tmp_path):

@@ -59,8 +59,8 @@ def test_what_is_no_model_is_refused(tmp_path):
         file.write_bytes(content)
         with pytest.raises(ModelError, match="not a whole pacfno model"):
             pacfno.load(file)
-    file.write_bytes(saving.serialise({}, {"format": "pacfno-model", "format_version": "2"}))
-    with pytest.raises(ModelError, match=r"format 2.*upgrade"):
+    file.write_bytes(saving.serialise({}, {"format": "pacfno-model", "format_version": "3"}))
+    with pytest.raises(ModelError, match=r"format 3.*upgrade"):
         pacfno.load(file)
 
 
@@ -124,7 +124,9 @@ def test_an_unknown_backbone_gets_a_suggestion(name):
 
 def test_a_wavecnet_compiles_as_one_graph():
     backbone, x = tiny(wavelet="ch3.3").backbone, torch.rand(2, 3, 32, 32)
-    torch.testing.assert_close(torch.compile(copy.deepcopy(backbone), backend="eager", fullgraph=True)(x), backbone(x))
+    torch.testing.assert_close(
+        torch.compile(copy.deepcopy(backbone), backend="eager", fullgraph=True, dynamic=False)(x), backbone(x)
+    )
 
 
 @pytest.mark.parametrize("size", [13, 32])
