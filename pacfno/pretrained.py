@@ -39,7 +39,7 @@ class Weights:
 
 class Start(NamedTuple):
     model: Model
-    new_head: bool  # the head did not come with the backbone's weights, so it has more to learn
+    new_head: bool  # it did not come with the backbone's weights, or is a detector's, so it has a rate of its own
     stale_statistics: bool  # the weights were trained with other down-sampling
 
 
@@ -87,7 +87,8 @@ def start_model(config: ModelConfig, classes: Sequence[str], weights: Weights | 
     model.load_state_dict({key: given[key] for key in wanted}, strict=False)
     if widens:
         model.convert(config)
-    return Start(model, head is None, stale_statistics=weights.config.down_sampling != config.down_sampling)
+    new_head = head is None or bool(config.detector)
+    return Start(model, new_head, stale_statistics=weights.config.down_sampling != config.down_sampling)
 
 
 def original_model(weights: Weights) -> Classifier:
