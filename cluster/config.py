@@ -26,7 +26,7 @@ class StageConfig(Section):
     min_steps: NonNegativeInt = 0
     """Lengthens the stage on a small data set."""
     lr: PositiveFloat = 1e-3
-    """The peak learning rate of the front and of a new head."""
+    """The peak learning rate of a new head and, times optimizer.front_lr_scale, of the front."""
     backbone_lr: NonNegativeFloat | None = None
     """The backbone's; null means lr, and 0 freezes it."""
     warmup: Share = 0.1
@@ -45,7 +45,7 @@ class OptimizerConfig(Section):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum, or Adam's first beta."""
     weight_decay: NonNegativeFloat = 0.01
-    """Applies to the backbone's weights and to PAC-FNO's R."""
+    """Applies to the backbone's weights and to the front's spectral weights."""
     decay_norms: bool = False
     """Decay the backbone's norms and biases too."""
     front_lr_scale: PositiveFloat = added(1)

@@ -1,7 +1,8 @@
 """Configuration as flat, dotted keys: from YAML files and the command line to checked settings."""
 
 import argparse
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar, get_args, get_origin
 
 import yaml
@@ -91,11 +92,18 @@ def read_yaml(location: str) -> dict[Any, Any]:
     return tree
 
 
+class _WholeNames(argparse.HelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_on_hyphens=False)
+
+
 class Parser(argparse.ArgumentParser):
     """A command's options: those added as usual, and `--KEY VALUE` for every key of `schemas`."""
 
     def __init__(self, command: str, description: str | None, *schemas: type[BaseModel]) -> None:
-        super().__init__(prog=f"pacfno {command}", description=description, allow_abbrev=False)
+        super().__init__(
+            prog=f"pacfno {command}", description=description, allow_abbrev=False, formatter_class=_WholeNames
+        )
         self.keys = {key: field for schema in schemas for key, field in fields(schema)}
 
     def error(self, message: str) -> NoReturn:
@@ -121,9 +129,8 @@ class Parser(argparse.ArgumentParser):
         for word in argv:
             flag = word.partition("=")[0]
             if flag.startswith("--") and flag != "--" and flag not in self._option_string_actions:
-                raise RunError(
-                    f"unknown option {flag}{suggestion(flag, self._option_string_actions)}; see `{self.prog} --help`"
-                )
+                near = _nearest(flag[2:], self.keys) or suggestion(flag, self._option_string_actions)
+                self.error(f"unknown option {flag}{near}")
         # Left alone, a flag would take the next word for its value even if that is a file's name.
         flags = {f"--{key}" for key, field in self.keys.items() if field.annotation is bool}
         following = [word.lower() for word in (*argv[1:], "")]
@@ -131,8 +138,17 @@ class Parser(argparse.ArgumentParser):
             f"{w}=true" if w in flags and f not in ("true", "false") else w
             for w, f in zip(argv, following, strict=False)
         ]
-        options = self.parse_intermixed_args(argv)
+        options, spare = self.parse_known_intermixed_args(argv)
+        if spare:
+            hint = f" (did you mean --data {spare[0]}?)" if "data" in self.keys and not named else ""
+            self.error(f"{spare[0]} belongs to no option{hint}")
         return options, {key: _value(text, self.keys[key]) for key, text in vars(options).items() if key in self.keys}
+
+
+def _nearest(name: str, keys: Iterable[str]) -> str:
+    """Newcomers leave out a key's section."""
+    whole = [f"--{key}" for key in keys if key.endswith(f".{name}")]
+    return f" (did you mean {' or '.join(whole)}?)" if whole else ""
 
 
 def _value(words: str | list[str], field: FieldInfo) -> Any:

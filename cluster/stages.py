@@ -40,10 +40,7 @@ def all_resolutions(config: Config, size: int) -> tuple[int, ...]:
 def plan_stages(config: Config, size: int, steps_per_epoch: int) -> tuple[Stage, ...]:
     """Stage 1 at the model's size, then stage 2 over all resolutions. A stage of 0 epochs is left out."""
     stages, start = [], 0
-    for number, own, resolutions in (
-        (1, config.stage1, (size,)),
-        (2, config.stage2, all_resolutions(config, size)),
-    ):
+    for number, own, resolutions in ((1, config.stage1, (size,)), (2, config.stage2, all_resolutions(config, size))):
         if own.epochs:
             stop = start + max(round(own.epochs * steps_per_epoch), own.min_steps, 1)
             stages.append(Stage(number, range(start, stop), resolutions, number == 2, own, steps_per_epoch))

@@ -26,7 +26,10 @@ def is_stored(name: str) -> bool:
 def open_model(name: str) -> Model:
     """A run folder or a model file, local or on S3, or the Resize baseline of a backbone's name."""
     if not is_stored(name):
-        return resize_baseline(name)
+        try:
+            return resize_baseline(name)
+        except ModelError as error:
+            raise ModelError(f"there is no run folder {name} here, and as a backbone's name: {error}") from None
     with _local_copy(name) as path:
         return saving.load(path)
 

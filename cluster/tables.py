@@ -124,14 +124,10 @@ def evaluation_tables(results: dict[str, Any]) -> list[Table]:
     tables = [
         clean_table(results),
         by_resolution(
-            f"Top-1 (%) under {source} corruptions, mean of severities {severities}",
-            ["model", "corruption"],
-            corrupted,
+            f"Top-1 (%) under {source} corruptions, mean of severities {severities}", ["model", "corruption"], corrupted
         ),
         by_resolution(
-            f"CE (% of AlexNet's error; lower is better) under {source} corruptions",
-            ["model", "corruption"],
-            errors,
+            f"CE (% of AlexNet's error; lower is better) under {source} corruptions", ["model", "corruption"], errors
         ),
         by_resolution("Top-1 (%) under attack", ["model", "attack"], attacked),
         by_resolution("Cost of one image", ["model", "parameters", ""], costs),

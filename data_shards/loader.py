@@ -97,14 +97,7 @@ class ShardLoader:
         return self._stream(partial(self._evaluation_batches, make, own, threads), min(self.workers, len(own)), 1)
 
     def _training_pieces(
-        self,
-        order: EpochOrder,
-        epoch: int,
-        start: int,
-        needs: Needs | None,
-        lanes: range,
-        part: int,
-        parts: int,
+        self, order: EpochOrder, epoch: int, start: int, needs: Needs | None, lanes: range, part: int, parts: int
     ) -> Iterator[Batch]:
         lanes = share(lanes, part, parts)
         windows = (order.positions(steps, lanes) for steps in _windows(range(start, self.steps), len(lanes)))

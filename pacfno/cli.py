@@ -8,11 +8,8 @@ from importlib.metadata import version
 COMMANDS = {
     "train": ("cluster.train", "train a model; with no options, a small demo"),
     "sweep": ("tune.sweep", "search for a better configuration"),
-    "evaluate": (
-        "cluster.commands.evaluate",
-        "measure models by resolution, under corruptions and under attacks",
-    ),
-    "predict": ("cluster.commands.predict", "classify image files"),
+    "evaluate": ("cluster.commands.evaluate", "measure models by resolution, under corruptions and under attacks"),
+    "predict": ("cluster.commands.predict", "classify files, or find the objects in them"),
     "export": ("cluster.commands.export", "write a model as ONNX"),
     "shard": ("cluster.commands.shard", "write a data set as WebDataset shards"),
     "inspect": ("cluster.commands.inspect", "describe a data set, and check it"),

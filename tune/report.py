@@ -65,35 +65,35 @@ def hand_back(folder: RunFolder, study: optuna.Study, space: Space, recipe: Conf
         )
     best = max(complete, key=lambda outcome: outcome.objective or 0)
     storage.write(
-        folder / "best.yaml",
-        keys.to_yaml(keys.build(Config, keys.values_of(recipe) | best.values), without={"out"}),
+        folder / "best.yaml", keys.to_yaml(keys.build(Config, keys.values_of(recipe) | best.values), without={"out"})
     )
     storage.write(folder / MODEL, storage.read(trial_folder(folder, best.number) / MODEL))
     scored = [outcome for outcome in ended if outcome.status in MARKS]
-    saved = 1 - sum(outcome.progress for outcome in scored) / len(scored)
-    winner = f"number {best.number}" if best.number else "the recipe as it is"
-    summary = (
-        f"Of {len(ended)} trials the best is {winner}, at {best.objective:.2f}"
-        + (
-            f"; the recipe's own values give {ended[0].objective:.2f}"
-            if best.number and ended[0].status == "complete"
-            else ""
-        )
-        + ". The objective is mean top-1 (%), or AP, over the resolutions, on held-out training images. "
-        f"Pruning saved {saved:.0%} of the steps."
-    )
+    summary = _summary(ended, scored, best)
     table = tables.Table(
         "Trials", [*header(space), "cause"], [[*cells(outcome, space), outcome.cause] for outcome in ended]
     )
     write_page(
-        folder / REPORT,
-        "Sweep",
-        summary,
-        [_history(scored), _slices(scored, space), _importances(study), table],
+        folder / REPORT, "Sweep", summary, [_history(scored), _slices(scored, space), _importances(study), table]
     )
     display.note(summary)
     display.note(f"Train it with: pacfno train --recipe {shlex.quote(folder / 'best.yaml')}")
     display.note(f"Report: {folder / REPORT}")
+
+
+def _summary(ended: list[Outcome], scored: list[Outcome], best: Outcome) -> str:
+    winner = f"number {best.number}" if best.number else "the recipe as it is"
+    first = (
+        f"; the recipe's own values give {ended[0].objective:.2f}"
+        if best.number and ended[0].status == "complete"
+        else ""
+    )
+    saved = 1 - sum(outcome.progress for outcome in scored) / len(scored)
+    return (
+        f"Of {len(ended)} trials the best is {winner}, at {best.objective:.2f}{first}. "
+        "The objective is mean top-1 (%), or AP, over the resolutions, on held-out training images. "
+        f"Pruning saved {saved:.0%} of the steps."
+    )
 
 
 def _text(value: Any) -> str:
@@ -152,9 +152,7 @@ def _slices(scored: list[Outcome], space: Space) -> Plate:
     for axes in panels[len(space.distributions) :]:
         axes.set_visible(False)
     return plate(
-        "Each parameter against the objective",
-        "Dots are complete trials, and crosses are pruned ones.",
-        figure,
+        "Each parameter against the objective", "Dots are complete trials, and crosses are pruned ones.", figure
     )
 
 

@@ -35,20 +35,10 @@ class Search(OptunaSearch):
         # With the first attempt's seed, a resumed sweep would draw its first trials again.
         sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=(seed + len(known.trials)) % 2**32)
         super().__init__(
-            self._define,
-            "objective",
-            "max",
-            sampler=sampler,
-            study_name=studies.NAME,
-            storage=JournalStorage(journal),
+            self._define, "objective", "max", sampler=sampler, study_name=studies.NAME, storage=JournalStorage(journal)
         )
-        self.space, self.journal, self.trials, self.minutes, self.announce = (
-            space,
-            journal,
-            trials,
-            minutes,
-            announce,
-        )
+        self.space, self.journal, self.announce = space, journal, announce
+        self.trials, self.minutes = trials, minutes
         self.study: optuna.Study = self._ot_study
         self.interrupted = [trial._trial_id for trial in self.study.get_trials(states=[TrialState.RUNNING])]
         self.began = time.monotonic() - self.study.user_attrs.get("seconds", 0)

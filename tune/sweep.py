@@ -37,13 +37,7 @@ def main(argv: list[str]) -> None:
         config, shards = recipes.configure_with_data(named.recipe, values, display.note)
         from tune.sweeping import sweep  # brings torch and Ray, which --help can do without
 
-        sweep(
-            config,
-            shards,
-            options.space,
-            options.trials or (None if options.minutes else TRIALS),
-            options.minutes,
-        )
+        sweep(config, shards, options.space, options.trials or (None if options.minutes else TRIALS), options.minutes)
 
 
 if __name__ == "__main__":

@@ -70,9 +70,7 @@ def sweep(
             for outcome in study.outcomes(search.study):
                 show(outcome)
             _tune(
-                search,
-                Shared(config, shards, folder, weights, job.resolutions, placement, capacity.private),
-                at_once,
+                search, Shared(config, shards, folder, weights, job.resolutions, placement, capacity.private), at_once
             )
     report.hand_back(folder, search.study, space, recipe)
     return folder

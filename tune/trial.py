@@ -48,11 +48,7 @@ def run_trial(proposal: dict[str, Any], shared: Shared) -> None:
         job = _plan(proposal, shared)
         if not job.folder.has(MODEL):
             _train(job, shared)
-        final = {
-            "rung": LAST_RUNG,
-            "objective": _objective(results.read_results(job.folder)["rows"]),
-            "progress": 1.0,
-        }
+        final = {"rung": LAST_RUNG, "objective": _objective(results.read_results(job.folder)["rows"]), "progress": 1.0}
     except Exception as error:
         lines = str(error).strip().splitlines() or [type(error).__name__]
         final = {"cause": lines[0 if isinstance(error, MISTAKES) else -1]}
@@ -85,11 +81,7 @@ def _train(job: Job, shared: Shared) -> None:
                 # With no stage 2, only accuracy at the full size says how training is going.
                 rows = event["rows"] if job.stages[-1].number == 2 else event["rows"][-1:]
                 tune.report(
-                    {
-                        "rung": at[event["step"]],
-                        "objective": _objective(rows),
-                        "progress": event["step"] / job.steps,
-                    }
+                    {"rung": at[event["step"]], "objective": _objective(rows), "progress": event["step"] / job.steps}
                 )
 
 

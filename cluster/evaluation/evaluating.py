@@ -61,10 +61,7 @@ def _run(plan: Plan, follower: _Follower) -> None:
         return measure.evaluate(plan, Rank(device=device, cores=usable_cores(), deliver=follower))
     from cluster.ray_adapter.launch import launch
 
-    shared = [
-        plan.folder / IDENTITY,
-        *(shards.locate(MANIFEST) for shards in (plan.shards, plan.published) if shards),
-    ]
+    shared = [plan.folder / IDENTITY, *(shards.locate(MANIFEST) for shards in (plan.shards, plan.published) if shards)]
     with connect() as capacity:
         placement = place(capacity, workers, limit=max(split.count for split in plan.shards.manifest.splits.values()))
         with closing(launch(partial(measure.evaluate, plan), placement, shared, RETRIES, capacity.private)) as events:

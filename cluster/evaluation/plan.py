@@ -33,7 +33,7 @@ class Contestant(nn.Module):
         if lacking := [wanted for wanted in classes if wanted not in own]:
             raise RunError(
                 f"{name} lacks {len(lacking)} of the data's {len(classes)} classes, such as {lacking[0]!r} (it knows "
-                f"{model.classes[0]!r} and others); name the class folders as it does, or train it on this data"
+                f"{model.classes[0]!r} and others); give --data whose class folders have its names"
             )
         self.name, self.model, self.denoise = name, model, denoise or nn.Identity()
         self.register_buffer("columns", torch.tensor([own[wanted] for wanted in classes]))

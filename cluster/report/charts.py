@@ -53,19 +53,12 @@ def training_curves(metrics: list[dict[str, Any]], example: Row) -> Plate | None
         return None
     figure, panels = canvas(10, 2.7, columns=4)
     for axes, key, label in zip(
-        panels,
-        ("loss", "lr", "images_per_second"),
-        ("loss", "learning rate", "images a second"),
-        strict=False,
+        panels, ("loss", "lr", "images_per_second"), ("loss", "learning rate", "images a second"), strict=False
     ):
         for stage in sorted({line["stage"] for line in metrics}):
             own = [line for line in metrics if line["stage"] == stage]
             axes.plot(
-                [line["step"] for line in own],
-                [line[key] for line in own],
-                ".-",
-                markersize=3,
-                label=f"stage {stage}",
+                [line["step"] for line in own], [line[key] for line in own], ".-", markersize=3, label=f"stage {stage}"
             )
         axes.set(xlabel="step", title=label, ylim=(0, None))
     key = headline_key(example)

@@ -38,9 +38,7 @@ def write_training_report(job: Job, results: dict[str, Any], model: Model) -> No
         charts.training_curves(job.folder.metrics(), results["rows"][0]),
         *_samples(job.shards, "val", job.resolutions, {name: model}),
         tables.Table(
-            "Configuration",
-            ["key", "value"],
-            [[key, str(value)] for key, value in config.items() if key != "out"],
+            "Configuration", ["key", "value"], [[key, str(value)] for key, value in config.items() if key != "out"]
         ),
     ]
     summary = (

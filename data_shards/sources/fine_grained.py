@@ -18,10 +18,7 @@ def pets(root: Path, seed: int) -> Source:
         lines = matching_lines(file, rf"((\w+)_\d+)(?:{GAP}\d+){{3}}", "Abyssinian_100 1 1 1")
         return file, [(root / "images" / f"{image}.jpg", breed) for image, breed in lines]
 
-    listing = {
-        "train": listed(root / "annotations/trainval.txt"),
-        "val": listed(root / "annotations/test.txt"),
-    }
+    listing = {"train": listed(root / "annotations/trainval.txt"), "val": listed(root / "annotations/test.txt")}
     return _source(listing)
 
 
@@ -53,10 +50,7 @@ def flowers(root: Path, seed: int) -> Source:
     # The set publishes no class names, only numbers.
     return _source(
         {
-            split: (
-                file,
-                [(root / "jpg" / f"image_{n:05d}.jpg", f"flower {labels[n - 1]:03d}") for n in images],
-            )
+            split: (file, [(root / "jpg" / f"image_{n:05d}.jpg", f"flower {labels[n - 1]:03d}") for n in images])
             for split, images in numbers.items()
         }
     )

@@ -33,6 +33,29 @@ def test_a_finished_run_is_reported_and_not_trained(run, shards, monkeypatch, ca
     )
 
 
+def test_awkward_files_train_and_predict_as_the_pictures_that_they_show(real_data, tmp_path, capsys):
+    awkward = real_data / "awkward"  # its three folders serve as classes
+    tiny_run(open_data(str(awkward)), tmp_path, **{"stage2.epochs": 0})
+    capsys.readouterr()
+    predict.main([str(tmp_path), str(awkward), "--json"])
+    answers = json.loads(capsys.readouterr().out)
+    turned = [answer["predictions"][0]["probability"] for answer in answers if "/exif/" in answer["image"]]
+    assert len(answers) > 10 and turned == pytest.approx([turned[0]] * 4, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("command", "words", "cure"),
+    [
+        (train, ["photos"], "did you mean --data photos"),
+        (train, ["--lr", "1"], "did you mean --stage1.lr or --stage2.lr"),
+        (predict, ["my-run", "a.jpg"], "there is no run folder my-run here"),
+    ],
+)
+def test_a_newcomers_mistake_leads_to_its_cure(command, words, cure):
+    with pytest.raises(SystemExit, match=cure):
+        command.main(words)
+
+
 def test_predict_takes_any_size_and_goes_on_after_a_bad_file(run, tmp_path, capsys):
     put(tmp_path / "a [red].png", picture(COLOURS["red"], size=(11, 9), format="PNG"))
     put(tmp_path / "b.jpg", b"not an image")

@@ -31,14 +31,7 @@ def test_resnet18_equals_the_papers_network(name, wavelet):
 @pytest.mark.parametrize("library", ["", "torchvision/"])
 @pytest.mark.parametrize(
     ("name", "low_bands"),
-    [
-        ("resnet34", 7),
-        ("resnet50", 7),
-        ("resnet101", 7),
-        ("resnext50_32x4d", 7),
-        ("vgg16_bn", 5),
-        ("densenet121", 4),
-    ],
+    [("resnet34", 7), ("resnet50", 7), ("resnet101", 7), ("resnext50_32x4d", 7), ("vgg16_bn", 5), ("densenet121", 4)],
 )
 def test_keeps_keys_and_feature_sizes(library, name, low_bands):
     with torch.device("meta"):
