@@ -16,6 +16,7 @@ from cluster.evaluation.measure import Measurer
 from cluster.evaluation.plan import plan_evaluation
 from cluster.job import Job, claim_folder, plan_job
 from cluster.rank import Rank
+from cluster.report.charts import accuracy_by_resolution
 from cluster.stored_models import open_model, starting_weights
 from data_shards import storage
 from data_shards.prepare import open_data
@@ -32,8 +33,9 @@ METHODS: dict[str, dict[str, Any]] = {
     "WaveCNet": {"model.front": "resize", **WAVELET},
     "PAC-FNO + WaveCNet": WAVELET,
 }
-# (method, epochs, seeds): all at a quarter of the recipe's length, then two at the whole of it.
-LINES = [*((method, 1, 1) for method in METHODS), ("Fine-tune", 4, 1), ("PAC-FNO", 4, 3)]
+# (method, epochs, seeds): all at a quarter of the recipe's length, then the recipe itself.
+LINES = [*((method, 1, 1) for method in METHODS), ("PAC-FNO", 4, 3)]
+RESIZE = ("Fine-tune", 0, 1)
 TRAINED_AT, UNSEEN = (32, 64, 128, 224), (28, 56, 112)
 CORRUPTIONS, SEVERITY = ("fog", "gaussian_noise"), 3
 RANK = Rank(device=DEVICE)
@@ -104,7 +106,7 @@ def cell(rows: list[results.Row]) -> str:
 
 
 def main() -> None:
-    lines = {line: [scores(*line[:2], seed) for seed in range(line[2])] for line in [("Fine-tune", 0, 1), *LINES]}
+    lines = {line: [scores(*line[:2], seed) for seed in range(line[2])] for line in [RESIZE, *LINES]}
     minutes = {method: minutes_an_epoch(method) for method in METHODS}
     heading("Top-1 (%)", "Images", "Parameters", "Minutes", *(f"{r} px" for r in TRAINED_AT), "Fog", "Noise")
     for (method, epochs, seeds), runs in lines.items():
@@ -117,6 +119,9 @@ def main() -> None:
             f"{minutes[method] * epochs:.1f}",
             *(cell([run[key] for run in runs if key in run]) for key in (*TRAINED_AT, *CORRUPTIONS)),
         )
+    ends = {"Resize": lines[RESIZE][0], "PAC-FNO, first seed": lines[LINES[-1]][0]}
     heading("Top-1 (%), not trained at", *(f"{r} px" for r in UNSEEN))
-    for name, line in (("Resize", ("Fine-tune", 0, 1)), ("PAC-FNO, first seed", LINES[-1])):
-        row(name, *(cell([lines[line][0][r]]) for r in UNSEEN))
+    for name, run in ends.items():
+        row(name, *(cell([run[r]]) for r in UNSEEN))
+    figure = accuracy_by_resolution({name: [run[r] for r in sorted(TRAINED_AT + UNSEEN)] for name, run in ends.items()})
+    storage.write(storage.home("accuracy.png"), figure.png)
