@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import sys
 from dataclasses import replace
 from functools import partial
@@ -33,17 +32,17 @@ METHODS: dict[str, dict[str, Any]] = {
     "WaveCNet": {"model.front": "resize", **WAVELET},
     "PAC-FNO + WaveCNet": WAVELET,
 }
-# (method, epochs, seeds): all at a quarter of the recipe's length, then the recipe itself.
-LINES = [*((method, 1, 1) for method in METHODS), ("PAC-FNO", 4, 3)]
-RESIZE = ("Fine-tune", 0, 1)
+# (method, epochs): all at a quarter of the recipe's length, then the two that matter most at its whole length.
+RESIZE, RECIPE = ("Fine-tune", 0), ("PAC-FNO", 4)
+LINES = [RESIZE, *((method, 1) for method in METHODS), ("Fine-tune", 4), RECIPE]
 TRAINED_AT, UNSEEN = (32, 64, 128, 224), (28, 56, 112)
 CORRUPTIONS, SEVERITY = ("fog", "gaussian_noise"), 3
 RANK = Rank(device=DEVICE)
 
 
-def planned(method: str, epochs: int, seed: int) -> Job:
+def planned(method: str, epochs: int) -> Job:
     data = str(Path(os.environ["PACFNO_TEST_DATA"], "imagenette"))
-    config = recipes.configure("finetune", METHODS[method] | {"data": data, "stage2.epochs": epochs, "seed": seed})
+    config = recipes.configure("finetune", METHODS[method] | {"data": data, "stage2.epochs": epochs})
     job = plan_job(config, open_data(data), starting_weights(config.model), print)
     return replace(job, validate_at=frozenset([job.steps]))
 
@@ -67,24 +66,23 @@ def measured(job: Job, model: Model, name: str, resolutions: tuple[int, ...], la
     return json.loads(storage.read(job.folder / file))
 
 
-def scores(method: str, epochs: int, seed: int) -> dict[Any, results.Row]:
+def scores(method: str, epochs: int) -> dict[Any, results.Row]:
     """Resolution or corruption -> row. With 0 epochs it is the Resize baseline."""
-    job = planned(method, epochs or 1, seed)
+    job = planned(method, epochs or 1)
     if epochs:
         rows, model, label = trained(job), open_model(job.folder.location), ""
     else:
         model, label = start_model(job.config.model, job.shards.classes, job.weights).model, "untrained-"
         rows = measured(job, model, "clean", (*TRAINED_AT, *UNSEEN), label)
-    if (method, epochs, seed) == ("PAC-FNO", 4, 0):
-        rows = rows + measured(job, model, "clean", UNSEEN)
-    if seed == 0:
-        rows = rows + [own for name in CORRUPTIONS for own in measured(job, model, name, (224,), label)]
+    if (method, epochs) == RECIPE:
+        rows += measured(job, model, "clean", UNSEEN)
+    rows += [own for name in CORRUPTIONS for own in measured(job, model, name, (224,), label)]
     return {own["corruption"] or own["resolution"]: own for own in rows}
 
 
 def minutes_an_epoch(method: str) -> float:
     """From one step at each resolution, so that a run which was stopped, or shared its machine, counts fairly."""
-    job = planned(method, 1, 0)
+    job = planned(method, 1)
     running, (stage,) = loop.Loop(job, RANK), job.stages
     running.learner.begin(stage)
     batches = running.batches(stage, stage.steps)
@@ -98,30 +96,30 @@ def minutes_an_epoch(method: str) -> float:
     return seconds / len(TRAINED_AT) * job.steps / 60
 
 
-def cell(rows: list[results.Row]) -> str:
-    """The mean over seeds, and half the width of the 95% interval of 500 images at that accuracy."""
-    mean, count = statistics.fmean(map(results.headline, rows)), rows[0]["count"]
-    low, high = results.wilson_interval(round(mean / 100 * count), count)
-    return f"{mean:.1f} ±{(high - low) / 2:.1f}"
+def cell(own: results.Row) -> str:
+    """With half the width of the 95% interval."""
+    top1, count = results.headline(own), own["count"]
+    low, high = results.wilson_interval(round(top1 / 100 * count), count)
+    return f"{top1:.1f} ±{(high - low) / 2:.1f}"
 
 
 def main() -> None:
-    lines = {line: [scores(*line[:2], seed) for seed in range(line[2])] for line in [RESIZE, *LINES]}
+    lines = {line: scores(*line) for line in LINES}
     minutes = {method: minutes_an_epoch(method) for method in METHODS}
     heading("Top-1 (%)", "Images", "Parameters", "Minutes", *(f"{r} px" for r in TRAINED_AT), "Fog", "Noise")
-    for (method, epochs, seeds), runs in lines.items():
-        job = planned(method, epochs or 1, 0)
+    for (method, epochs), run in lines.items():
+        job = planned(method, epochs or 1)
         model = start_model(job.config.model, job.shards.classes, job.weights).model
         row(
-            (method if epochs else "Resize") + f", {seeds} seeds" * (seeds > 1),
+            method if epochs else "Resize",
             f"{job.steps * job.config.batch_size * bool(epochs):,}",
             f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.2f} M",
             f"{minutes[method] * epochs:.1f}",
-            *(cell([run[key] for run in runs if key in run]) for key in (*TRAINED_AT, *CORRUPTIONS)),
+            *(cell(run[key]) for key in (*TRAINED_AT, *CORRUPTIONS)),
         )
-    ends = {"Resize": lines[RESIZE][0], "PAC-FNO, first seed": lines[LINES[-1]][0]}
+    ends = {"Resize": lines[RESIZE], "PAC-FNO": lines[RECIPE]}
     heading("Top-1 (%), not trained at", *(f"{r} px" for r in UNSEEN))
     for name, run in ends.items():
-        row(name, *(cell([run[r]]) for r in UNSEEN))
+        row(name, *(cell(run[r]) for r in UNSEEN))
     figure = accuracy_by_resolution({name: [run[r] for r in sorted(TRAINED_AT + UNSEEN)] for name, run in ends.items()})
     storage.write(storage.home("accuracy.png"), figure.png)
