@@ -27,9 +27,9 @@ def main() -> None:
                 torch.randn(BATCH, 3, resolution, resolution, device=DEVICE),
             )
             rivals = {"ours": fast, "plain": PlainPACFNO(fast)}
-            training = in_turn({name: both_ways(front, x) for name, front in rivals.items()}, 3)
+            training = in_turn({name: both_ways(front, x) for name, front in rivals.items()}, 7)
             with torch.no_grad():
-                inference = in_turn({name: partial(front.eval(), x[:1]) for name, front in rivals.items()}, 3)
+                inference = in_turn({name: partial(front.eval(), x[:1]) for name, front in rivals.items()}, 7)
             row(
                 f"({stages}, {branches}), {resolution} px",
                 speed_ratio(*training.values()),

@@ -18,7 +18,7 @@ from data_shards.prepare import open_data
 
 TRAIN = (sys.executable, "-m", "cluster.train", "--log_every", "1")
 RESOLUTIONS = (32, 64, 128, 224)
-WARM_UP, TIMED = 4, 16  # steps
+WARM_UP, TIMED = 4, 32  # steps
 
 
 @contextmanager

@@ -36,7 +36,7 @@ class Detector(Model):
         layers = LAYERS if two_stage else LAYERS[1:]
         self.front = nn.Identity()
         self.backbone = IntermediateLayerGetter(published.network, {name: str(n) for n, name in enumerate(layers)})
-        widths = [children[name].get_submodule("0.conv1").in_channels for name in LAYERS[1:]]
+        widths: list[Any] = [children[name].get_submodule("0.conv1").in_channels for name in LAYERS[1:]]
         widths.append(published.network.get_submodule(published.head).in_features)
         self.background = int(two_stage)  # Faster R-CNN keeps class 0 for it
         self.detection = (FasterRCNN if two_stage else RetinaNet)(
