@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from timm.layers import convert_sync_batchnorm
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -16,6 +15,7 @@ from torch.optim.swa_utils import update_bn
 
 from cluster.config import Config
 from cluster.errors import RunError
+from cluster.norms import allow_lone_samples, synchronise_norms
 from cluster.optimizer import create_optimizer, optimizer_tensors, restore_optimizer
 from cluster.rank import Rank
 from cluster.stages import Stage
@@ -34,6 +34,8 @@ class Learner:
             if rank.device.type != "cuda":
                 raise RunError("sync_batchnorm works only on GPUs; turn it off, or use one worker")
             synchronise_norms(model)
+        elif config.batch_size < 2 * rank.count * config.optimizer.accumulate:
+            allow_lone_samples(model)
         decay = config.optimizer.ema
         self.average = ModelEmaV3(model, decay, use_warmup=True) if decay else None
         self.task = create_task(model, teacher, config, rank)
@@ -151,15 +153,6 @@ class Learner:
             self.scaler.load_state_dict({key: value.item() for key, value in state["scaler"].items()})
         self.begin(stage)
         restore_optimizer(self.optimizer, self.model, state.get("optimizer", {}))
-
-
-def synchronise_norms(model: Model) -> None:
-    """Make every BatchNorm a SyncBatchNorm, keeping the hooks by which a WaveCNet's low bands hang on them."""
-    norms = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
-    convert_sync_batchnorm(model)
-    for name, old in norms.items():
-        new = model.get_submodule(name)
-        new._forward_pre_hooks, new._forward_hooks = old._forward_pre_hooks, old._forward_hooks
 
 
 def _mean_in_any_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -7,6 +7,7 @@ themselves, so no step waits at `ray.train.report`.
 import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -24,6 +25,7 @@ from cluster.rank import Event, Rank
 from cluster.ray_adapter.worker import FileRendezvous, Relay, outside_cause, work
 
 PATIENCE_SECONDS = 45  # before the user is told what the run is waiting for
+MOST_EQUAL_CRASHES = 3  # with one error at one step; more retries would only spend the cluster's time
 
 TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -46,7 +48,8 @@ def launch(
         payload = {"function": ray.put(function), "mailbox": mailbox, "shared": list(shared)}
         backend = FileRendezvous(folder=scratch) if private else TorchConfig()
         fitted = _fit_in_background(_trainer(payload, placement, backend, retries, scratch), mailbox)
-        controller, quiet_since = None, time.monotonic()
+        controller, quiet_since, step = None, time.monotonic(), 0
+        crashes: Counter[tuple[int, str]] = Counter()
         try:
             while True:
                 try:
@@ -65,6 +68,11 @@ def launch(
                         raise RunError(f"the workers failed and no retry is left ({cause}); the same command resumes")
                     return fitted.result()
                 else:
+                    step = event.get("step", step)
+                    if event.get("crash"):
+                        crashes[step, event["text"]] += 1
+                        if crashes[step, event["text"]] == MOST_EQUAL_CRASHES:
+                            raise RuntimeError(event["crash"])
                     quiet_since = time.monotonic() if event["kind"] == "restart" else float("inf")
                     yield event
         finally:

@@ -81,7 +81,8 @@ class Relay(ControllerCallback):
         state = type(current_state).__name__
         if state == "RestartingState":
             error = current_state.training_failed_error
-            self._post({"kind": "restart", "text": outside_cause(error) or str(error).strip().splitlines()[-1]})
+            cause, details = outside_cause(error), str(error).strip()
+            self._post({"kind": "restart", "text": cause or details.splitlines()[-1], "crash": not cause and details})
         if state in ("RestartingState", "ReschedulingState"):
             # Ray Train sizes an elastic run from a count of the nodes that is otherwise up to 20 s old.
             get_or_create_autoscaling_coordinator()._tick.remote()

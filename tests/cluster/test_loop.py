@@ -9,7 +9,8 @@ from tensorboardX.proto import event_pb2
 import pacfno
 from cluster import checkpoints, loop, recipes
 from cluster.errors import RunError
-from cluster.learner import Learner, synchronise_norms
+from cluster.learner import Learner
+from cluster.norms import synchronise_norms
 from cluster.rank import Rank
 from cluster.stages import plan_stages
 from data_shards import ShardLoader, storage

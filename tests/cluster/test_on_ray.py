@@ -109,6 +109,23 @@ def test_a_run_with_no_retry_left_says_why_in_one_line(shards, tmp_path):
         assert job.output.splitlines()[-1].startswith("error: the workers failed and no retry is left (a worker was")
 
 
+CRASHING = """
+from cluster.placement import place
+from cluster.ray_adapter.connection import connect
+from cluster.ray_adapter.launch import launch
+
+with connect() as capacity:
+    for event in launch(lambda rank: 1 / 0, place(capacity, 1, 1), [], 20, capacity.private):
+        print("event:", event["kind"])
+"""
+
+
+@pytest.mark.slow
+def test_a_crash_that_repeats_itself_does_not_use_up_the_retries():
+    output = run(sys.executable, "-c", CRASHING, status=1)
+    assert output.count("event: restart") == 2 and "ZeroDivisionError" in output
+
+
 @pytest.mark.slow
 def test_evaluation_on_three_workers_counts_exactly(shards, tmp_path):
     model = tiny_run(shards, tmp_path / "run").folder.location

@@ -157,6 +157,15 @@ def test_a_3d_wavecnet_goes_through_every_command(tmp_path, capsys):
     assert [len(answer["predictions"]) for answer in json.loads(capsys.readouterr().out)] == [3] * 3
 
 
+@pytest.mark.parametrize("batch_size", [2, 3])
+def test_a_pass_of_one_sample_trains_though_its_last_maps_have_one_value(shards, tmp_path, batch_size):
+    keys = {"model.backbone": "resnet10t", "model.size": 32, "batch_size": batch_size, "optimizer.accumulate": 2}
+    job = tiny_run(shards, tmp_path, **keys, **{"stage1.epochs": 0.2, "stage2.epochs": 0})
+    network = pacfno.load(tmp_path).backbone
+    assert network.bn1.num_batches_tracked == 2 * job.steps
+    assert network.layer4[0].bn2.num_batches_tracked == (batch_size - 2) * job.steps
+
+
 @pytest.mark.parametrize("detector", ["faster_rcnn", "retinanet"])
 def test_a_detector_takes_steps_on_two_ranks_and_goes_through_the_commands(coco, boxes, tmp_path, capsys, detector):
     run = tmp_path / "run"
