@@ -121,7 +121,7 @@ class Parser(argparse.ArgumentParser):
             nargs = "+" if _takes_list(field.annotation) else None
             groups[section].add_argument(
                 f"--{key}",
-                metavar="X",
+                metavar="[true|false]" if field.annotation is bool else "X",
                 help=(field.description or "").replace("%", "%%"),
                 default=argparse.SUPPRESS,
                 nargs=nargs,
