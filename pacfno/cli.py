@@ -1,6 +1,8 @@
 """The `pacfno` command: a table from name to module. A module is imported only when its command runs."""
 
 import argparse
+import atexit
+import gc
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -27,4 +29,7 @@ def main() -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     module, _ = COMMANDS[parser.parse_args(sys.argv[1:2] or ["--help"]).command]
+    # The collector would spend a second on torch's modules: during the imports, and again at exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     import_module(module).main(sys.argv[2:])
