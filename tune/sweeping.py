@@ -60,6 +60,7 @@ def sweep(
 
     search = Search(space, study.Journal(folder), trials, minutes, config.seed, announce)
     if search.has_more:
+        os.environ.update(TUNE_SETTINGS)  # before Ray's threads read the environment
         with connect() as capacity:
             placement, at_once = fit_trials(capacity, config.workers, job.config.batch_size, trials)
             display.note(
@@ -88,7 +89,6 @@ def fit_trials(
 
 
 def _tune(search: Search, shared: Shared, at_once: int) -> None:
-    os.environ.update(TUNE_SETTINGS)
     # A trial's driver only waits. With a CPU of its own it would keep its workers from starting.
     sliver = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     with tempfile.TemporaryDirectory(prefix="pacfno-tune-", ignore_cleanup_errors=True) as scratch:

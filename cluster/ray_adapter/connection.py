@@ -22,6 +22,12 @@ from data_shards.parallel import usable_cores
 PROJECT = str(Path(__file__).resolve().parents[2])
 CLOSED_PORT = "http://127.0.0.1:9"
 
+START_TIMEOUT = "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"
+TRAIN_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    START_TIMEOUT: "60",  # Ray's own; an elastic run lowers it
+}
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, makes the node's address 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -38,6 +44,7 @@ WALLED_IN = {
 
 @contextmanager
 def connect() -> Iterator[Capacity]:
+    preset_ray_train()
     # Workers find the project even where it is only a checkout, and reach storage as this process does.
     paths = [PROJECT] if "site-packages" not in PROJECT else []
     inherited = {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}
@@ -76,6 +83,12 @@ def connect() -> Iterator[Capacity]:
             ray.shutdown()
 
 
+def preset_ray_train() -> None:
+    """Called before Ray starts: a new variable moves the environment, which crashes a thread that is reading it."""
+    for key, value in TRAIN_SETTINGS.items():
+        os.environ.setdefault(key, value)
+
+
 def running_cluster() -> str | None:
     """RAY_ADDRESS, which a job has, or the address that `ray start` left here if something answers at it."""
     if address := os.environ.get("RAY_ADDRESS"):
@@ -111,6 +124,6 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        for key in variables:
+        for key in variables.keys() - before.keys():
             os.environ.pop(key, None)
         os.environ.update(before)

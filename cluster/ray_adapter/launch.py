@@ -22,17 +22,11 @@ from ray.util.queue import Empty, Queue
 from cluster.errors import RunError
 from cluster.placement import CPU_ALLOCATOR, Placement
 from cluster.rank import Event, Rank
+from cluster.ray_adapter.connection import START_TIMEOUT, TRAIN_SETTINGS, preset_ray_train
 from cluster.ray_adapter.worker import FileRendezvous, Relay, outside_cause, work
 
 PATIENCE_SECONDS = 45  # before the user is told what the run is waiting for
 MOST_EQUAL_CRASHES = 3  # with one error at one step; more retries would only spend the cluster's time
-
-TRAIN_SETTINGS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    # After losing a node, an elastic run first waits this long for its old size.
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "3",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-}
 
 
 def launch(
@@ -86,9 +80,9 @@ def _trainer(
     payload: dict[str, Any], placement: Placement, backend: TorchConfig, retries: int, scratch: str
 ) -> TorchTrainer:
     elastic, on_gpu = placement.least != placement.most, placement.resource == "GPU"
-    for key, value in TRAIN_SETTINGS.items():
-        if elastic or "TIMEOUT" not in key:
-            os.environ.setdefault(key, value)
+    preset_ray_train()  # a sweep's trial has not connected for itself
+    if elastic and os.environ[START_TIMEOUT] == TRAIN_SETTINGS[START_TIMEOUT]:
+        os.environ[START_TIMEOUT] = "3"  # after losing a node, a run first waits this long for its old size
     threads = {"OMP_NUM_THREADS": str(max(1, int(placement.amount)))}  # `ray up` sets 1 for all
     return TorchTrainer(
         work,

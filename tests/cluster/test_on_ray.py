@@ -81,7 +81,7 @@ def test_killing_workers_and_the_driver_changes_no_bit(shards, tmp_path):
         wait_until(lambda: all(map(is_gone, family)), "the killed driver's processes to end")
         assert job.output.count("Resuming at step") == 2
     with Command(*train(shards.location, out, LONG)) as job:
-        job.until(lambda: step_of(out) >= 250, "step 250")
+        job.until(lambda: "Resuming at step" in job.output and step_of(out) >= 250, "step 250")
         os.killpg(job.process.pid, signal.SIGINT)
         assert job.finish(30) == 130 and "Run the same command again" in job.output and "Traceback" not in job.output
     assert "Resuming at step" in run(*train(shards.location, out, LONG))
