@@ -11,6 +11,7 @@ from cluster import display, recipes
 from cluster.config import Config
 from cluster.errors import plain_errors
 from cluster.keys import Parser
+from pacfno.cli import spare_collector
 
 
 def main(argv: list[str]) -> None:
@@ -25,4 +26,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    spare_collector()
     main(sys.argv[1:])

@@ -18,6 +18,12 @@ COMMANDS = {
 }
 
 
+def spare_collector() -> None:
+    """The garbage collector would spend a second on torch's modules: during the imports, and again at exit."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="pacfno",
@@ -29,7 +35,5 @@ def main() -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     module, _ = COMMANDS[parser.parse_args(sys.argv[1:2] or ["--help"]).command]
-    # The collector would spend a second on torch's modules: during the imports, and again at exit.
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    spare_collector()
     import_module(module).main(sys.argv[2:])

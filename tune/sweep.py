@@ -12,6 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from cluster import display, keys, recipes
 from cluster.config import Config
 from cluster.errors import plain_errors
+from pacfno.cli import spare_collector
 from pacfno.config import Section
 
 TRIALS = 20
@@ -41,4 +42,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    spare_collector()
     main(sys.argv[1:])

@@ -17,20 +17,16 @@ from ray._private.utils import get_ray_address_file
 
 from cluster.errors import RunError
 from cluster.placement import Capacity
+from cluster.ray_adapter import settings
 from data_shards.parallel import usable_cores
 
 PROJECT = str(Path(__file__).resolve().parents[2])
 CLOSED_PORT = "http://127.0.0.1:9"
 
-START_TIMEOUT = "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"
-TRAIN_SETTINGS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    START_TIMEOUT: "60",  # Ray's own; an elastic run lowers it
-}
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, makes the node's address 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process that watches for spot notices
     "RAY_worker_maximum_startup_concurrency": "16",  # on few cores, Ray would warn of its own helper processes
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -44,7 +40,7 @@ WALLED_IN = {
 
 @contextmanager
 def connect() -> Iterator[Capacity]:
-    preset_ray_train()
+    settings.preset()
     # Workers find the project even where it is only a checkout, and reach storage as this process does.
     paths = [PROJECT] if "site-packages" not in PROJECT else []
     inherited = {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}
@@ -81,12 +77,6 @@ def connect() -> Iterator[Capacity]:
             yield _capacity(private=True)
         finally:
             ray.shutdown()
-
-
-def preset_ray_train() -> None:
-    """Called before Ray starts: a new variable moves the environment, which crashes a thread that is reading it."""
-    for key, value in TRAIN_SETTINGS.items():
-        os.environ.setdefault(key, value)
 
 
 def running_cluster() -> str | None:

@@ -4,7 +4,7 @@ Ray Train places, watches and restarts the workers. What they save, they write t
 themselves, so no step waits at `ray.train.report`.
 """
 
-import os
+import pickle
 import tempfile
 import time
 from collections import Counter
@@ -16,13 +16,15 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2._internal.callbacks import DatasetsCallback
 from ray.util.queue import Empty, Queue
 
 from cluster.errors import RunError
 from cluster.placement import CPU_ALLOCATOR, Placement
 from cluster.rank import Event, Rank
-from cluster.ray_adapter.connection import START_TIMEOUT, TRAIN_SETTINGS, preset_ray_train
+from cluster.ray_adapter import settings
 from cluster.ray_adapter.worker import FileRendezvous, Relay, outside_cause, work
 
 PATIENCE_SECONDS = 45  # before the user is told what the run is waiting for
@@ -38,6 +40,7 @@ def launch(
     """
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     mailbox = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+    get_or_create_autoscaling_coordinator()  # starts beside the controller, which would otherwise wait for it
     with tempfile.TemporaryDirectory(prefix="pacfno-train-", ignore_cleanup_errors=True) as scratch:
         payload = {"function": ray.put(function), "mailbox": mailbox, "shared": list(shared)}
         backend = FileRendezvous(folder=scratch) if private else TorchConfig()
@@ -54,20 +57,19 @@ def launch(
                         yield {"kind": "note", "text": _waiting_for(placement)}
                     continue
                 if event["kind"] == "controller":
-                    controller = event["handle"]
+                    controller = pickle.loads(event["handle"])
                 elif event["kind"] == "mistake":
                     raise RunError(event["text"])
                 elif event["kind"] == "end":
                     if (error := fitted.exception()) and (cause := outside_cause(error)):
                         raise RunError(f"the workers failed and no retry is left ({cause}); the same command resumes")
                     return fitted.result()
+                elif event["kind"] == "restart":
+                    _count_crash(crashes, step, event)
+                    quiet_since = time.monotonic()
+                    yield event
                 else:
-                    step = event.get("step", step)
-                    if event.get("crash"):
-                        crashes[step, event["text"]] += 1
-                        if crashes[step, event["text"]] == MOST_EQUAL_CRASHES:
-                            raise RuntimeError(event["crash"])
-                    quiet_since = time.monotonic() if event["kind"] == "restart" else float("inf")
+                    step, quiet_since = event.get("step", step), float("inf")
                     yield event
         finally:
             if controller and not fitted.done():
@@ -76,15 +78,26 @@ def launch(
             mailbox.shutdown(force=True)
 
 
+def _count_crash(crashes: Counter[tuple[int, str]], step: int, restart: Event) -> None:
+    if restart["traceback"]:
+        crashes[step, restart["text"]] += 1
+        if crashes[step, restart["text"]] == MOST_EQUAL_CRASHES:
+            raise RuntimeError(restart["traceback"])
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Without the one that starts a process for Ray Data, which is not used."""
+        return [own for own in super()._create_default_callbacks() if not isinstance(own, DatasetsCallback)]
+
+
 def _trainer(
     payload: dict[str, Any], placement: Placement, backend: TorchConfig, retries: int, scratch: str
 ) -> TorchTrainer:
     elastic, on_gpu = placement.least != placement.most, placement.resource == "GPU"
-    preset_ray_train()  # a sweep's trial has not connected for itself
-    if elastic and os.environ[START_TIMEOUT] == TRAIN_SETTINGS[START_TIMEOUT]:
-        os.environ[START_TIMEOUT] = "3"  # after losing a node, a run first waits this long for its old size
+    settings.adjust(elastic)
     threads = {"OMP_NUM_THREADS": str(max(1, int(placement.amount)))}  # `ray up` sets 1 for all
-    return TorchTrainer(
+    return _Trainer(
         work,
         train_loop_config=payload,
         torch_config=backend,

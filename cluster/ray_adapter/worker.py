@@ -1,5 +1,6 @@
 """The parts of a launch that run inside Ray's processes: in each worker, and in the controller."""
 
+import pickle
 import time
 import uuid
 from collections.abc import Sequence
@@ -20,9 +21,11 @@ from cluster.errors import MISTAKES, RunError
 from cluster.rank import Rank
 from data_shards import storage
 from data_shards.errors import MissingFile, Unreachable
+from pacfno.cli import spare_collector
 
 
 def work(payload: dict[str, Any]) -> None:
+    spare_collector()
     context, mailbox = ray.train.get_context(), payload["mailbox"]
     rank = Rank(
         index=context.get_world_rank(),
@@ -75,14 +78,16 @@ class Relay(ControllerCallback):
         self.mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._post({"kind": "controller", "handle": ray.get_runtime_context().current_actor})
+        # Pickled, or the mailbox would import Ray Train to hold it.
+        self._post({"kind": "controller", "handle": pickle.dumps(ray.get_runtime_context().current_actor)})
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         state = type(current_state).__name__
         if state == "RestartingState":
             error = current_state.training_failed_error
             cause, details = outside_cause(error), str(error).strip()
-            self._post({"kind": "restart", "text": cause or details.splitlines()[-1], "crash": not cause and details})
+            text, traceback = (cause, None) if cause else (details.splitlines()[-1], details)
+            self._post({"kind": "restart", "text": text, "traceback": traceback})
         if state in ("RestartingState", "ReschedulingState"):
             # Ray Train sizes an elastic run from a count of the nodes that is otherwise up to 20 s old.
             get_or_create_autoscaling_coordinator()._tick.remote()
