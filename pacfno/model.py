@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pacfno.backbones import create_backbone
 from pacfno.config import Interpolation, ModelConfig
 from pacfno.errors import ModelError
+from pacfno.fourier.resample import reduce_to
 from pacfno.fronts import FRONTS, Resize
 from pacfno.super_resolution import SuperResolution
 from pacfno.wavelets.convert import to_wavecnet
@@ -89,6 +90,8 @@ class Classifier(Model):
                 f"a model takes floats in [0, 1] of shape {'(B, 3, h, w)' if shape[0] == 3 else '(B, 1, d, h, w)'}, "
                 f"not {images.dtype} of shape {tuple(images.shape)}"
             )
+        if images.ndim == 4 and min(images.shape[2:]) >= self.size:
+            images = reduce_to(images, self.size)  # as every front would next, after far more arithmetic
         return (images - self.mean) / self.std
 
     def backbone_input(self, images: Tensor) -> Tensor:

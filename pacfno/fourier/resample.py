@@ -15,7 +15,8 @@ def reduce_to(x: Tensor, size: int) -> Tensor:
     height, width = x.shape[-2:]
     if height <= size and width <= size:
         return x
-    return F.interpolate(x, (min(height, size), min(width, size)), mode="bilinear", antialias=True)
+    exact = x.to(torch.promote_types(x.dtype, torch.float32))  # a CPU cannot do this in half precision
+    return F.interpolate(exact, (min(height, size), min(width, size)), mode="bilinear", antialias=True).to(x.dtype)
 
 
 def at_frequencies(weights: Tensor, height: int, width: int) -> Tensor:

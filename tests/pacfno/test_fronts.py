@@ -118,3 +118,23 @@ def test_super_resolution_takes_any_module_and_the_least_scale_that_reaches(side
     torch.testing.assert_close(model(x), expected)
     with pytest.raises(ModelError, match="resize front"):
         model.interpolate("area")
+
+
+@pytest.mark.parametrize("name", ["pacfno", "resize", "sr", *RIVALS])
+@pytest.mark.parametrize("shape", [(90, 70), (32, 70), (12, 70)])
+def test_a_large_image_gives_what_its_front_makes_of_it(name, shape):
+    config = ModelConfig(backbone="test_resnet", size=32, front=name.replace("sr", "resize"))
+    model = Classifier(config, ["a", "b"]).eval()
+    if name == "sr":
+        model.super_resolve({2: nn.Upsample(scale_factor=2)})
+    images = torch.rand(2, 3, *shape)
+    expected = model.front((images - model.mean) / model.std)
+    torch.testing.assert_close(model.backbone_input(images), expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["pacfno", "resize"])
+def test_a_bfloat16_model_takes_a_large_image(name):
+    model = Classifier(ModelConfig(backbone="test_resnet", size=32, front=name), ["a", "b"]).eval()
+    images = torch.rand(2, 3, 90, 70)
+    expected = model(images)
+    torch.testing.assert_close(model.bfloat16()(images.bfloat16()).float(), expected, atol=0.05, rtol=0.05)
