@@ -42,7 +42,8 @@ class Blocks(nn.Module):
         bins = spectrum(h, size)
         if height == width == size:
             # Nothing is enlarged, so W is one more filter, the same at every frequency.
-            spectral = spectral + F.pad(pointwise[..., None, None, None], (0, 1))
+            row = F.pad(pointwise[..., None, None, None], (0, 1)).repeat(1, 1, 1, 1, size // 2 + 1, 1)
+            spectral = spectral + row  # broadcasting a lone pair would be several times slower
             h = _inverse(_filter(spectral, bins), size)
         elif max(height, width) > size / 3:
             # Here a full-size FFT is cheaper than matrices, and the branches share one bicubic enlargement.
