@@ -113,6 +113,7 @@ class Parser(argparse.ArgumentParser):
         """The usual options, and the values of the keys that were given."""
         named = [action.metavar or action.dest for action in self._actions if not action.option_strings]
         self.usage = " ".join([self.prog, *map(str, named), "[options]"])
+        flags = {f"--{key}" for key, field in self.keys.items() if field.annotation is bool}
         groups: dict[str, Any] = {"": self}
         for key, field in self.keys.items():
             section = key.rpartition(".")[0]
@@ -121,7 +122,7 @@ class Parser(argparse.ArgumentParser):
             nargs = "+" if _takes_list(field.annotation) else None
             groups[section].add_argument(
                 f"--{key}",
-                metavar="[true|false]" if field.annotation is bool else "X",
+                metavar="[true|false]" if f"--{key}" in flags else "X",
                 help=(field.description or "").replace("%", "%%"),
                 default=argparse.SUPPRESS,
                 nargs=nargs,
@@ -132,7 +133,6 @@ class Parser(argparse.ArgumentParser):
                 near = _nearest(flag[2:], self.keys) or suggestion(flag, self._option_string_actions)
                 self.error(f"unknown option {flag}{near}")
         # Left alone, a flag would take the next word for its value even if that is a file's name.
-        flags = {f"--{key}" for key, field in self.keys.items() if field.annotation is bool}
         following = [word.lower() for word in (*argv[1:], "")]
         argv = [
             f"{w}=true" if w in flags and f not in ("true", "false") else w
