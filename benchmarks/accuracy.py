@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.timing import DEVICE, heading, in_turn, row
 from cluster import loop, recipes, results, run_folder
@@ -66,8 +66,14 @@ def measured(job: Job, model: Model, name: str, resolutions: tuple[int, ...], la
     return json.loads(storage.read(job.folder / file))
 
 
-def scores(method: str, epochs: int) -> dict[Any, results.Row]:
-    """Resolution or corruption -> row. With 0 epochs it is the Resize baseline."""
+class Run(NamedTuple):
+    images: int
+    parameters: int
+    scores: dict[Any, results.Row]  # by resolution or corruption
+
+
+def scored(method: str, epochs: int) -> Run:
+    """With 0 epochs it is the Resize baseline."""
     job = planned(method, epochs or 1)
     if epochs:
         rows, model, label = trained(job), open_model(job.folder.location), ""
@@ -77,7 +83,11 @@ def scores(method: str, epochs: int) -> dict[Any, results.Row]:
     if (method, epochs) == RECIPE:
         rows += measured(job, model, "clean", UNSEEN)
     rows += [own for name in CORRUPTIONS for own in measured(job, model, name, (224,), label)]
-    return {own["corruption"] or own["resolution"]: own for own in rows}
+    return Run(
+        job.steps * job.config.batch_size if epochs else 0,
+        sum(parameter.numel() for parameter in model.parameters()),
+        {own["corruption"] or own["resolution"]: own for own in rows},
+    )
 
 
 def minutes_an_epoch(method: str) -> float:
@@ -104,20 +114,18 @@ def cell(own: results.Row) -> str:
 
 
 def main() -> None:
-    lines = {line: scores(*line) for line in LINES}
+    lines = {line: scored(*line) for line in LINES}
     minutes = {method: minutes_an_epoch(method) for method in METHODS}
     heading("Top-1 (%)", "Images", "Parameters", "Minutes", *(f"{r} px" for r in TRAINED_AT), "Fog", "Noise")
     for (method, epochs), run in lines.items():
-        job = planned(method, epochs or 1)
-        model = start_model(job.config.model, job.shards.classes, job.weights).model
         row(
             method if epochs else "Resize",
-            f"{job.steps * job.config.batch_size * bool(epochs):,}",
-            f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.2f} M",
+            f"{run.images:,}",
+            f"{run.parameters / 1e6:.2f} M",
             f"{minutes[method] * epochs:.1f}",
-            *(cell(run[key]) for key in (*TRAINED_AT, *CORRUPTIONS)),
+            *(cell(run.scores[key]) for key in (*TRAINED_AT, *CORRUPTIONS)),
         )
-    ends = {"Resize": lines[RESIZE], "PAC-FNO": lines[RECIPE]}
+    ends = {"Resize": lines[RESIZE].scores, "PAC-FNO": lines[RECIPE].scores}
     heading("Top-1 (%), not trained at", *(f"{r} px" for r in UNSEEN))
     for name, run in ends.items():
         row(name, *(cell(run[r]) for r in UNSEEN))

@@ -1,4 +1,4 @@
-"""The other commands, from start to exit, on small and large inputs."""
+"""The commands, from start to exit, on small and large inputs."""
 
 import io
 import subprocess
@@ -16,6 +16,7 @@ from pacfno.model import Classifier
 from pacfno.saving import to_bytes
 
 LARGE_PHOTOS = 16
+BRIEF = "--stage1.epochs 0.03 --stage2.epochs 0.03"  # so that a trial is all overhead
 
 
 def main() -> None:
@@ -40,10 +41,12 @@ def main() -> None:
             "predict . photos/val": f"{count} photos",
             "evaluate . --data small --resolutions 57 --out measured": "4 of those large photos, with the report",
             "export . model.onnx --size 57": "",
+            "train --out run": "the demo",
+            **{f"sweep {BRIEF} --trials {n} --out sweep{n}": f"the demo, {n} trials of 2 steps" for n in (2, 6)},
         }
-        heading("`pacfno`, with PAC-FNO + ResNet-18", "Input", "Seconds")
+        heading("`pacfno`; the model is PAC-FNO + ResNet-18", "Input", "Seconds")
         for command, note in commands.items():
             began = time.perf_counter()
             program = Path(sys.executable).with_name("pacfno")
             subprocess.run([program, *command.split()], cwd=folder, check=True, capture_output=True)
-            row(f"`{command}`", note, f"{time.perf_counter() - began:.1f}")
+            row(f"`{command.replace(BRIEF, '…')}`", note, f"{time.perf_counter() - began:.1f}")

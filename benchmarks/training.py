@@ -59,7 +59,7 @@ def steady_rate(data: str, folder: str, batch: int) -> float:
 def main() -> None:
     open_data("demo")
     with tempfile.TemporaryDirectory() as folder, photo_shards() as shards:
-        ours, empty = zip(*(start_up(f"{folder}/{number}") for number in range(3)), strict=True)
+        ours, empty = zip(*(start_up(f"{folder}/{number}") for number in range(5)), strict=True)
         heading("Command to first step, 2 workers", "Seconds")
         for name, times in (("`pacfno train`, the demo", ours), ("An empty Ray Train script", empty)):
             row(name, f"{statistics.median(times):.1f} ({min(times):.1f}–{max(times):.1f})")
