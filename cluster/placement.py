@@ -7,11 +7,12 @@ from cluster.errors import RunError
 Resources = dict[str, float]
 
 # Without these, each large tensor of a CPU step is mapped, faulted in and unmapped anew.
-# The very largest still are: kept, they fragment the heap until it is twice the size.
 CPU_ALLOCATOR = {
     "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(2**27),
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
     "MALLOC_TRIM_THRESHOLD_": str(2**33),
+    # Cached scraps from aligning a tensor keep freed blocks from merging, until the heap is twice the size.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 
 
