@@ -11,7 +11,7 @@ CPU_ALLOCATOR = {
     "THP_MEM_ALLOC_ENABLE": "1",
     "MALLOC_MMAP_THRESHOLD_": str(2**32),
     "MALLOC_TRIM_THRESHOLD_": str(2**33),
-    # Cached scraps from aligning a tensor keep freed blocks from merging, until the heap is twice the size.
+    # Cached scraps from aligning a tensor keep freed blocks from merging, which bloats the heap.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 
