@@ -53,6 +53,11 @@ def sizes(folder: str) -> dict[str, int]:
     return found
 
 
+def folders(folder: str) -> list[str]:
+    with _request(folder, "list") as path:
+        return sorted(entry.name for entry in os.scandir(path) if entry.is_dir()) if path.is_dir() else []
+
+
 def stamp(path: str) -> str:
     with _request(path, "read") as file:
         status = file.stat()

@@ -9,5 +9,9 @@ class MissingFile(DataError):
     """There is no file, or S3 key, of that name."""
 
 
-class Unreachable(DataError):
-    """Storage did not answer. Unlike the others, this may pass by itself."""
+class TransientError(DataError):
+    """Unlike the others, this may pass by itself, so a run retries after it."""
+
+
+class Unreachable(TransientError):
+    """Storage did not answer."""

@@ -107,12 +107,19 @@ def writing(url: str) -> Iterator[IO[bytes]]:
             _client().upload_fileobj(file, **name)
 
 
-def sizes(folder: str) -> dict[str, int]:
+def _listing(folder: str, part: str) -> list[dict[str, Any]]:
     with _request(folder.rstrip("/") + "/") as name:
-        prefix = name["Key"]
-        pages = _client().get_paginator("list_objects_v2").paginate(Bucket=name["Bucket"], Prefix=prefix, Delimiter="/")
-        found = {item["Key"].removeprefix(prefix): item["Size"] for page in pages for item in page.get("Contents", ())}
-    return {key: size for key, size in found.items() if key}
+        paginator = _client().get_paginator("list_objects_v2")
+        pages = paginator.paginate(Bucket=name["Bucket"], Prefix=name["Key"], Delimiter="/")
+        return [item for page in pages for item in page.get(part, ())]
+
+
+def sizes(folder: str) -> dict[str, int]:
+    return {name: item["Size"] for item in _listing(folder, "Contents") if (name := item["Key"].rpartition("/")[2])}
+
+
+def folders(folder: str) -> list[str]:
+    return [name for item in _listing(folder, "CommonPrefixes") if (name := item["Prefix"].split("/")[-2])]
 
 
 def stamp(url: str) -> str:

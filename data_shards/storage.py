@@ -77,6 +77,11 @@ def sizes(folder: str) -> dict[str, int]:
     return _backend(folder).sizes(folder)
 
 
+def folders(folder: str) -> list[str]:
+    """The names of the folders directly in a folder, sorted."""
+    return _backend(folder).folders(folder)
+
+
 def stamp(location: str) -> str:
     """Changes whenever the file does."""
     return _backend(location).stamp(location)
