@@ -70,7 +70,6 @@ class Loop:
             augmentation=Augmentation(augment.smallest_crop, augment.flip, augment.policy, augment.erasing),
             holdout=self.config.holdout,
             cache_bytes=int(self.config.loader.cache_gb * 1e9),
-            pin_memory=rank.device.type == "cuda",
         )
         self.training = loader("train", self.config.batch_size)
         self.validation = loader(

@@ -116,7 +116,6 @@ class Measurer:
             world_size=rank.count,
             workers=rank.loader_processes(processes if config.loader.processes is None else config.loader.processes),
             cache_bytes=int(config.loader.cache_gb * 1e9),
-            pin_memory=on_gpu,
         )
 
     def counted(self, loader: ShardLoader, batches: Iterator[Batch]) -> Iterator[Batch]:
