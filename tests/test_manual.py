@@ -21,7 +21,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    ("page", "name", "shape"), [("models.md", "ll", (2, 3, 17, 24)), ("data.md", "batch.views[32]", (256, 3, 32, 32))]
+    ("page", "name", "shape"), [("models.md", "ll", (2, 3, 17, 24)), ("loader.md", "batch.views[32]", (256, 3, 32, 32))]
 )
 def test_python_examples(page, name, shape):
     code, scope = blocks(page, "python")[0], {}
