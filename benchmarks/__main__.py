@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from cluster.placement import CPU_ALLOCATOR
+from cluster.distributed.placement import CPU_ALLOCATOR
 
 GROUPS = (
     "steps",

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.timing import DEVICE, heading, in_turn, row
-from cluster import loop, recipes, results, run_folder
+from cluster.config import recipes
+from cluster.distributed.context import Context
 from cluster.evaluation.config import EvaluationConfig
-from cluster.evaluation.measure import Measurer
+from cluster.evaluation.evaluator import Evaluator
 from cluster.evaluation.plan import plan_evaluation
-from cluster.job import Job, claim_folder, plan_job
-from cluster.rank import Rank
 from cluster.report.charts import accuracy_by_resolution
-from cluster.stored_models import open_model, starting_weights
+from cluster.runs import folder as run_folder
+from cluster.runs import results
+from cluster.runs.models import open_model, starting_weights
+from cluster.training import trainer
+from cluster.training.plan import TrainingPlan, claim_folder, plan_training
 from data_shards import storage
 from data_shards.prepare import open_data
 from pacfno.model import Model
@@ -37,33 +40,35 @@ RESIZE, RECIPE = ("Fine-tune", 0), ("PAC-FNO", 4)
 LINES = [RESIZE, *((method, 1) for method in METHODS), ("Fine-tune", 4), RECIPE]
 TRAINED_AT, UNSEEN = (32, 64, 128, 224), (28, 56, 112)
 CORRUPTIONS, SEVERITY = ("fog", "gaussian_noise"), 3
-RANK = Rank(device=DEVICE)
+RANK = Context(device=DEVICE)
 
 
-def planned(method: str, epochs: int) -> Job:
+def planned(method: str, epochs: int) -> TrainingPlan:
     data = str(Path(os.environ["PACFNO_TEST_DATA"], "imagenette"))
     config = recipes.configure("finetune", METHODS[method] | {"data": data, "stage2.epochs": epochs})
-    job = plan_job(config, open_data(data), starting_weights(config.model), print)
-    return replace(job, validate_at=frozenset([job.steps]))
+    plan = plan_training(config, open_data(data), starting_weights(config.model), print)
+    return replace(plan, validate_at=frozenset([plan.steps]))
 
 
-def trained(job: Job) -> list[results.Row]:
-    claim_folder(job.folder, job.config, job.shards)
-    if not job.folder.has(run_folder.MODEL):
-        print(f"Training {job.folder.location}", file=sys.stderr)
-        loop.train(job, RANK)
-    return results.read_results(job.folder)["rows"]
+def trained(plan: TrainingPlan) -> list[results.Row]:
+    claim_folder(plan.folder, plan.config, plan.shards)
+    if not plan.folder.has(run_folder.MODEL):
+        print(f"Training {plan.folder.location}", file=sys.stderr)
+        trainer.train(plan, RANK)
+    return results.read_results(plan.folder)["rows"]
 
 
-def measured(job: Job, model: Model, name: str, resolutions: tuple[int, ...], label: str = "") -> list[results.Row]:
+def measured(
+    plan: TrainingPlan, model: Model, name: str, resolutions: tuple[int, ...], label: str = ""
+) -> list[results.Row]:
     """The rows of one pass, clean or under a corruption, kept beside the job's own."""
     file = f"{label}{name}.json"
-    if not job.folder.has(file):
+    if not plan.folder.has(file):
         config = EvaluationConfig(resolutions=resolutions, corruptions=CORRUPTIONS, severities=(SEVERITY,))
-        measurer = Measurer(plan_evaluation({"model": model}, config, job.shards), RANK)
-        rows = measurer.measure("clean" if name == "clean" else "corruption", name)
-        storage.write(job.folder / file, json.dumps(rows))
-    return json.loads(storage.read(job.folder / file))
+        evaluator = Evaluator(plan_evaluation({"model": model}, config, plan.shards), RANK)
+        rows = evaluator.measure("clean" if name == "clean" else "corruption", name)
+        storage.write(plan.folder / file, json.dumps(rows))
+    return json.loads(storage.read(plan.folder / file))
 
 
 class Run(NamedTuple):
@@ -74,17 +79,17 @@ class Run(NamedTuple):
 
 def scored(method: str, epochs: int) -> Run:
     """With 0 epochs it is the Resize baseline."""
-    job = planned(method, epochs or 1)
+    plan = planned(method, epochs or 1)
     if epochs:
-        rows, model, label = trained(job), open_model(job.folder.location), ""
+        rows, model, label = trained(plan), open_model(plan.folder.location), ""
     else:
-        model, label = start_model(job.config.model, job.shards.classes, job.weights).model, "untrained-"
-        rows = measured(job, model, "clean", (*TRAINED_AT, *UNSEEN), label)
+        model, label = start_model(plan.config.model, plan.shards.classes, plan.weights).model, "untrained-"
+        rows = measured(plan, model, "clean", (*TRAINED_AT, *UNSEEN), label)
     if (method, epochs) == RECIPE:
-        rows += measured(job, model, "clean", UNSEEN)
-    rows += [own for name in CORRUPTIONS for own in measured(job, model, name, (224,), label)]
+        rows += measured(plan, model, "clean", UNSEEN)
+    rows += [own for name in CORRUPTIONS for own in measured(plan, model, name, (224,), label)]
     return Run(
-        job.steps * job.config.batch_size if epochs else 0,
+        plan.steps * plan.config.batch_size if epochs else 0,
         sum(parameter.numel() for parameter in model.parameters()),
         {own["corruption"] or own["resolution"]: own for own in rows},
     )
@@ -92,8 +97,8 @@ def scored(method: str, epochs: int) -> Run:
 
 def minutes_an_epoch(method: str) -> float:
     """From one step at each resolution, so that a run which was stopped, or shared its machine, counts fairly."""
-    job = planned(method, 1)
-    running, (stage,) = loop.Loop(job, RANK), job.stages
+    plan = planned(method, 1)
+    running, (stage,) = trainer.Trainer(plan, RANK), plan.stages
     running.learner.begin(stage)
     batches = running.batches(stage, stage.steps)
 
@@ -103,7 +108,7 @@ def minutes_an_epoch(method: str) -> float:
 
     take(range(1))
     (seconds,) = in_turn({method: partial(take, range(1, 1 + len(TRAINED_AT)))}, 1, warm_up=False)[method]
-    return seconds / len(TRAINED_AT) * job.steps / 60
+    return seconds / len(TRAINED_AT) * plan.steps / 60
 
 
 def cell(own: results.Row) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
-from cluster.ray_adapter.connection import connect
+from cluster.distributed.ray.connection import connect
 
 if __name__ == "__main__":
     with connect(), tempfile.TemporaryDirectory() as folder:

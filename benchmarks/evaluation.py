@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.photos import photo_shards
 from benchmarks.timing import DEVICE, heading, in_turn, rate, row, speed_ratio
+from cluster.distributed.context import Context
 from cluster.evaluation.config import EvaluationConfig
-from cluster.evaluation.measure import Measurer
+from cluster.evaluation.evaluator import Evaluator
 from cluster.evaluation.plan import plan_evaluation
-from cluster.rank import Rank
 from data_shards.parallel import usable_cores
 from pacfno.config import ModelConfig
 from pacfno.model import Classifier
@@ -33,10 +33,10 @@ def main() -> None:
         models = {"bare": Classifier(ModelConfig(front="resize"), shards.classes)}
         # One resolution is the worst case: with more, each decode serves several views.
         plan = plan_evaluation(models, EvaluationConfig(out=f"{folder}/out", resolutions=(224,)), shards)
-        measurer = Measurer(plan, Rank(device=DEVICE, cores=usable_cores()))
+        evaluator = Evaluator(plan, Context(device=DEVICE, cores=usable_cores()))
         views = shards.split("val").count
         infer(bare, 2 * BATCH)
         times = in_turn(
-            {"ours": partial(measurer.measure, "clean", "clean"), "bare": partial(infer, bare, views)}, 3, False
+            {"ours": partial(evaluator.measure, "clean", "clean"), "bare": partial(infer, bare, views)}, 3, False
         )
         row("At 224 px alone", rate(views, times["ours"]), speed_ratio(*times.values()))

@@ -9,10 +9,10 @@ from torch import nn
 
 from benchmarks.plain import PlainPACFNO, PlainWaveResNet
 from benchmarks.timing import DEVICE, heading, in_turn, peak_memory, rate, row, speed_ratio
-from cluster import recipes
-from cluster.learner import Learner
-from cluster.rank import Rank
-from cluster.stages import plan_stages
+from cluster.config import recipes
+from cluster.distributed.context import Context
+from cluster.training.learner import Learner
+from cluster.training.schedule import plan_stages
 from data_shards.batches import Batch
 from pacfno import PACFNO
 from pacfno.model import Classifier
@@ -28,7 +28,7 @@ def ours(resolution: int, batch: int = BATCH, stage: int = 1, **model: object) -
     """The step that `pacfno train` takes, from a loader's uint8 batch."""
     keys = {f"model.{key}": value for key, value in ({"wavelet": None} | model).items()}
     config = recipes.configure("wavecnet-resnet18", keys | {"batch_size": batch, "stage1.lr": 1e-3, "stage2.epochs": 1})
-    learner = Learner(Classifier(config.model, CLASSES), False, config, Rank(device=DEVICE))
+    learner = Learner(Classifier(config.model, CLASSES), False, config, Context(device=DEVICE))
     learner.begin(plan_stages(config, learner.model.size, 1000)[stage - 1])
     view = torch.randint(256, (batch, resolution, resolution, 3), dtype=torch.uint8).permute(0, 3, 1, 2).to(DEVICE)
     return lambda: learner.step(0, Batch({resolution: view}, torch.arange(batch), torch.arange(batch)), resolution)
@@ -47,7 +47,7 @@ def plain(model: nn.Module, resolution: int) -> Step:
 
 
 def main() -> None:
-    precision = str(Rank(device=DEVICE).dtype("auto")).removeprefix("torch.")
+    precision = str(Context(device=DEVICE).dtype("auto")).removeprefix("torch.")
     pairs = {
         f"PAC-FNO (1, 2) + ResNet-18, {r} px": (
             ours(r, front="pacfno"),

@@ -13,7 +13,7 @@ from signal import SIGINT
 from benchmarks import steps
 from benchmarks.photos import photo_shards
 from benchmarks.timing import heading, in_turn, row
-from cluster.run_folder import RunFolder
+from cluster.runs.folder import RunFolder
 from data_shards.prepare import open_data
 
 TRAIN = (sys.executable, "-m", "cluster.train", "--log_every", "1")

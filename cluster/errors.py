@@ -12,14 +12,14 @@ class RunError(Exception):
     """A run cannot start or go on as configured. The message names the cause and the cure."""
 
 
-MISTAKES = (RunError, DataError, ModelError)
+USER_ERRORS = (RunError, DataError, ModelError)
 
 
 @contextmanager
 def plain_errors(interrupted: str = "Interrupted.") -> Iterator[None]:
     try:
         yield
-    except MISTAKES as error:
+    except USER_ERRORS as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print(f"\n{interrupted}", file=sys.stderr)

@@ -7,11 +7,12 @@ if __name__ == "__main__":
     # Run as a file, Python puts this folder on the path where the project's root belongs.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from cluster import display, recipes
-from cluster.config import Config
+from cluster.cli import console
+from cluster.cli.parser import Parser
+from cluster.config import recipes
+from cluster.config.training import Config
 from cluster.errors import plain_errors
-from cluster.keys import Parser
-from pacfno.cli import spare_collector
+from pacfno.cli import tune_gc
 
 
 def main(argv: list[str]) -> None:
@@ -19,12 +20,12 @@ def main(argv: list[str]) -> None:
         parser = Parser("train", __doc__, Config)
         parser.add_argument("--recipe", metavar="NAME", help=recipes.HELP)
         options, overrides = parser.parse(argv)
-        config, shards = recipes.configure_with_data(options.recipe, overrides, display.note)
-        from cluster.training import train  # brings torch, which --help and a mistake can do without
+        config, shards = recipes.configure_with_data(options.recipe, overrides, console.note)
+        from cluster.training.run import train  # brings torch, which --help and a mistake can do without
 
         train(config, shards)
 
 
 if __name__ == "__main__":
-    spare_collector()
+    tune_gc()
     main(sys.argv[1:])

@@ -10,15 +10,15 @@ from importlib.metadata import version
 COMMANDS = {
     "train": ("cluster.train", "train a model; with no options, a small demo"),
     "sweep": ("tune.sweep", "search for a better configuration"),
-    "evaluate": ("cluster.commands.evaluate", "measure models by resolution, under corruptions and under attacks"),
-    "predict": ("cluster.commands.predict", "classify files, or find the objects in them"),
-    "export": ("cluster.commands.export", "write a model as ONNX"),
-    "shard": ("cluster.commands.shard", "write a data set as WebDataset shards"),
-    "inspect": ("cluster.commands.inspect", "describe a data set, and check it"),
+    "evaluate": ("cluster.cli.evaluate", "measure models by resolution, under corruptions and under attacks"),
+    "predict": ("cluster.cli.predict", "classify files, or find the objects in them"),
+    "export": ("cluster.cli.export", "write a model as ONNX"),
+    "shard": ("cluster.cli.shard", "write a data set as WebDataset shards"),
+    "inspect": ("cluster.cli.inspect", "describe a data set, and check it"),
 }
 
 
-def spare_collector() -> None:
+def tune_gc() -> None:
     """The garbage collector would spend a second on torch's modules: during the imports, and again at exit."""
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
@@ -35,5 +35,5 @@ def main() -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     module, _ = COMMANDS[parser.parse_args(sys.argv[1:2] or ["--help"]).command]
-    spare_collector()
+    tune_gc()
     import_module(module).main(sys.argv[2:])

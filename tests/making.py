@@ -7,10 +7,11 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from cluster import loop, recipes
-from cluster.job import claim_folder, plan_job
-from cluster.rank import Rank
-from cluster.stored_models import starting_weights
+from cluster.config import recipes
+from cluster.distributed.context import Context
+from cluster.runs.models import starting_weights
+from cluster.training import trainer
+from cluster.training.plan import claim_folder, plan_training
 
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
 
@@ -112,17 +113,17 @@ def scenes(root, **counts):
     return root
 
 
-def tiny_job(shards, out, **changes):
+def tiny_plan(shards, out, **changes):
     config = recipes.configure("demo", TINY | {"data": shards.location, "out": str(out)} | changes)
-    job = plan_job(config, shards, starting_weights(config.model), print)
-    claim_folder(job.folder, config, shards)
-    return job
+    plan = plan_training(config, shards, starting_weights(config.model), print)
+    claim_folder(plan.folder, config, shards)
+    return plan
 
 
 def tiny_run(shards, out, **changes):
-    job = tiny_job(shards, out, **changes)
-    loop.train(job, Rank())
-    return job
+    plan = tiny_plan(shards, out, **changes)
+    trainer.train(plan, Context())
+    return plan
 
 
 def options(values):

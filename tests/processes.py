@@ -102,21 +102,21 @@ def _as_rank(function, arguments, url, index, count):
     import torch
     import torch.distributed as dist
 
-    from cluster.rank import Rank
+    from cluster.distributed.context import Context
 
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", url, rank=index, world_size=count)
     try:
-        return function(*arguments, Rank(index, count))
+        return function(*arguments, Context(index, count))
     finally:
         dist.destroy_process_group()
 
 
 def on_ranks(count, function, *arguments):
-    """`function(*arguments, rank)` on real gloo ranks, without Ray."""
+    """`function(*arguments, context)` on real gloo ranks, without Ray."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["cluster.loop", "cluster.evaluation.measure", "torch._dynamo"])
+    context.set_forkserver_preload(["cluster.training.trainer", "cluster.evaluation.evaluator", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, context) as pool:
         ranks = [pool.submit(_as_rank, function, arguments, f"file://{folder}/store", i, count) for i in range(count)]
         return [rank.result(300) for rank in ranks]

@@ -6,7 +6,8 @@ from importlib import import_module
 
 import pytest
 
-from cluster import keys, recipes
+from cluster.cli.parser import Parser
+from cluster.config import keys, recipes
 from cluster.evaluation.config import EvaluationConfig
 from pacfno.cli import COMMANDS
 from tests.making import put, tiny_run
@@ -53,10 +54,10 @@ def test_every_command_has_options_that_exist_and_fit(monkeypatch):
     class Parsed(Exception):
         pass
 
-    def only_parse(parser, argv, parse=keys.Parser.parse):
+    def only_parse(parser, argv, parse=Parser.parse):
         raise Parsed(*parse(parser, argv))
 
-    monkeypatch.setattr(keys.Parser, "parse", only_parse)
+    monkeypatch.setattr(Parser, "parse", only_parse)
     commands = list(written_commands())
     for name, *words in commands:
         with pytest.raises(Parsed) as parsed:

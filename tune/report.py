@@ -8,11 +8,15 @@ from typing import Any
 import optuna
 from optuna.distributions import CategoricalDistribution
 
-from cluster import checkpoints, display, keys, results, tables
-from cluster.config import Config
+from cluster.cli import console
+from cluster.config import keys
+from cluster.config.training import Config
 from cluster.errors import RunError
-from cluster.report.document import Plate, canvas, plate, styled, write_page
-from cluster.run_folder import CHECKPOINTS, MODEL, REPORT, RunFolder
+from cluster.report import tables
+from cluster.report.document import Figure, canvas, render, styled, write_page
+from cluster.runs import results
+from cluster.runs.folder import CHECKPOINTS, MODEL, REPORT, RunFolder
+from cluster.training import checkpoint as checkpoints
 from data_shards import storage
 from tune.space import Space
 from tune.study import Outcome, outcomes
@@ -37,7 +41,7 @@ def cells(outcome: Outcome, space: Space) -> list[str]:
 
 def print_line(words: list[str], space: Space, cause: str = "") -> None:
     """A line of the table that grows as trials end."""
-    display.note(
+    console.note(
         "  ".join(word.ljust(max(len(name), 8)) for word, name in zip(words, header(space), strict=True)) + f"  {cause}"
     )
 
@@ -76,9 +80,9 @@ def hand_back(folder: RunFolder, study: optuna.Study, space: Space, recipe: Conf
     write_page(
         folder / REPORT, "Sweep", summary, [_history(scored), _slices(scored, space), _importances(study), table]
     )
-    display.note(summary)
-    display.note(f"Train it with: pacfno train --recipe {shlex.quote(folder / 'best.yaml')}")
-    display.note(f"Report: {folder / REPORT}")
+    console.note(summary)
+    console.note(f"Train it with: pacfno train --recipe {shlex.quote(folder / 'best.yaml')}")
+    console.note(f"Report: {folder / REPORT}")
 
 
 def _summary(ended: list[Outcome], scored: list[Outcome], best: Outcome) -> str:
@@ -115,7 +119,7 @@ def _scatter(axes: Any, scored: list[Outcome], places: list[Any]) -> None:
 
 
 @styled
-def _history(scored: list[Outcome]) -> Plate:
+def _history(scored: list[Outcome]) -> Figure:
     figure, (axes,) = canvas(7.5, 3)
     _scatter(axes, scored, [outcome.number for outcome in scored])
     complete = [outcome for outcome in scored if outcome.status == "complete"]
@@ -129,11 +133,13 @@ def _history(scored: list[Outcome]) -> Plate:
     axes.set(xlabel="trial", ylabel="objective")
     axes.locator_params(axis="x", integer=True)
     axes.legend()
-    return plate("Search history", "A pruned trial is shown at its last score, which came earlier in training.", figure)
+    return render(
+        "Search history", "A pruned trial is shown at its last score, which came earlier in training.", figure
+    )
 
 
 @styled
-def _slices(scored: list[Outcome], space: Space) -> Plate:
+def _slices(scored: list[Outcome], space: Space) -> Figure:
     rows = -(-len(space.distributions) // 3)
     figure, panels = canvas(10, 2.6 * rows, rows, 3)
     for axes, (key, distribution) in zip(panels, space.distributions.items(), strict=False):
@@ -151,13 +157,13 @@ def _slices(scored: list[Outcome], space: Space) -> Plate:
         axes.set(xlabel=key, ylabel="objective")
     for axes in panels[len(space.distributions) :]:
         axes.set_visible(False)
-    return plate(
+    return render(
         "Each parameter against the objective", "Dots are complete trials, and crosses are pruned ones.", figure
     )
 
 
 @styled
-def _importances(study: optuna.Study) -> Plate | None:
+def _importances(study: optuna.Study) -> Figure | None:
     # Optuna weighs complete trials only, and few are. At the first rung every trial has a score.
     early, rung = optuna.create_study(direction="maximize"), PRUNING_RUNGS[0]
     for trial in study.trials:
@@ -176,4 +182,4 @@ def _importances(study: optuna.Study) -> Plate | None:
         f"Optuna's PED-ANOVA, on the scores of {len(early.trials)} trials at the first rung. With few "
         "trials it is rough."
     )
-    return plate("Importances", caption, figure)
+    return render("Importances", caption, figure)

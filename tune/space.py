@@ -8,8 +8,8 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from cluster import keys
-from cluster.config import Config
+from cluster.config import keys
+from cluster.config.training import Config
 from cluster.errors import RunError
 from data_shards import storage
 

@@ -8,7 +8,7 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import TrialState
 
-from cluster.run_folder import RunFolder
+from cluster.runs.folder import RunFolder
 from data_shards import storage
 
 JOURNAL = "study.log"

@@ -9,10 +9,12 @@ if __name__ == "__main__":
 
 from pydantic import PositiveFloat, PositiveInt
 
-from cluster import display, keys, recipes
-from cluster.config import Config
+from cluster.cli import console
+from cluster.cli.parser import Parser
+from cluster.config import keys, recipes
+from cluster.config.training import Config
 from cluster.errors import plain_errors
-from pacfno.cli import spare_collector
+from pacfno.cli import tune_gc
 from pacfno.config import Section
 
 TRIALS = 20
@@ -29,18 +31,18 @@ class SweepOptions(Section):
 
 def main(argv: list[str]) -> None:
     with plain_errors("Interrupted. Run the same command again to resume."):
-        parser = keys.Parser(
+        parser = Parser(
             "sweep", f"{__doc__} --workers counts for each trial, and is 1 by default.", SweepOptions, Config
         )
         parser.add_argument("--recipe", metavar="NAME", help=recipes.HELP)
         named, values = parser.parse(argv)
         options = keys.build(SweepOptions, {key: values.pop(key) for key in SweepOptions.model_fields if key in values})
-        config, shards = recipes.configure_with_data(named.recipe, values, display.note)
+        config, shards = recipes.configure_with_data(named.recipe, values, console.note)
         from tune.sweeping import sweep  # brings torch and Ray, which --help can do without
 
         sweep(config, shards, options.space, options.trials or (None if options.minutes else TRIALS), options.minutes)
 
 
 if __name__ == "__main__":
-    spare_collector()
+    tune_gc()
     main(sys.argv[1:])

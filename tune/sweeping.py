@@ -8,14 +8,15 @@ from typing import Any
 import ray
 from ray import tune
 
-from cluster import display, keys
-from cluster.config import Config
+from cluster.cli import console
+from cluster.config import keys
+from cluster.config.training import Config
+from cluster.distributed.placement import Capacity, Placement, place
+from cluster.distributed.ray.connection import connect
 from cluster.errors import RunError
-from cluster.job import Job, model_name, plan_job, with_absolute_paths
-from cluster.placement import Capacity, Placement, place
-from cluster.ray_adapter.connection import connect
-from cluster.run_folder import RunFolder, choose_folder, training_identity
-from cluster.stored_models import starting_weights
+from cluster.runs.folder import RunFolder, choose_folder, training_identity
+from cluster.runs.models import starting_weights
+from cluster.training.plan import TrainingPlan, model_name, plan_training, with_absolute_paths
 from data_shards.manifest import ShardSet
 from pacfno.creation import create_model
 from pacfno.errors import ModelError
@@ -45,8 +46,8 @@ def sweep(
     ranges = read_ranges(space_file) if space_file else default_ranges(config, _is_convertible(config))
     space = Space(build_distributions(ranges, config), keys.values_of(config))
     weights = _fetch_weights(space)
-    job = plan_job(config, shards, weights[tuple(space.base[key] for key in WEIGHT_KEYS)], display.note)
-    space = _narrowed(space, job)
+    plan = plan_training(config, shards, weights[tuple(space.base[key] for key in WEIGHT_KEYS)], console.note)
+    space = _narrowed(space, plan)
     identity = training_identity(config, shards.identity) | space.describe() | {"command": "sweep"}
     folder = choose_folder(config, "sweeps", model_name(config), identity)
     folder.claim(identity, has_progress=folder.has(study.JOURNAL), defaults=keys.values_of(Config()))
@@ -62,8 +63,8 @@ def sweep(
     if search.has_more:
         os.environ.update(TUNE_SETTINGS)  # before Ray's threads read the environment
         with connect() as capacity:
-            placement, at_once = fit_trials(capacity, config.workers, job.config.batch_size, trials)
-            display.note(
+            placement, at_once = fit_trials(capacity, config.workers, plan.config.batch_size, trials)
+            console.note(
                 f"Sweeping in {folder.location}: {at_once} at a time, each on {placement.least} × "
                 f"{placement.amount:g} {placement.resource}."
             )
@@ -71,7 +72,7 @@ def sweep(
             for outcome in study.outcomes(search.study):
                 show(outcome)
             _tune(
-                search, Shared(config, shards, folder, weights, job.resolutions, placement, capacity.private), at_once
+                search, Shared(config, shards, folder, weights, plan.resolutions, placement, capacity.private), at_once
             )
     report.hand_back(folder, search.study, space, recipe)
     return folder
@@ -124,10 +125,10 @@ def _fetch_weights(space: Space) -> dict[tuple[Any, ...], Weights | None]:
     return {values: starting_weights(config.model) for values, config in configs.items()}
 
 
-def _narrowed(space: Space, job: Job) -> Space:
+def _narrowed(space: Space, plan: TrainingPlan) -> Space:
     """Without the keys that do nothing in any trial."""
     varies = set(space.distributions)
-    new_head = bool(varies & set(WEIGHT_KEYS)) or job.new_head
+    new_head = bool(varies & set(WEIGHT_KEYS)) or plan.new_head
     space = Space(space.distributions, space.base, new_head)
     # Where a deciding key is searched too, suppose the value under which most keys matter.
     hopeful = {"model.front": "pacfno", "stage1.epochs": 1, "stage2.epochs": 1}

@@ -8,13 +8,14 @@ from typing import Any
 
 from ray import tune
 
-from cluster import keys, results
-from cluster.config import Config
-from cluster.errors import MISTAKES
-from cluster.job import Job, claim_folder, plan_job
-from cluster.placement import Placement
-from cluster.run_folder import MODEL, RunFolder
-from cluster.training import launch_training
+from cluster.config import keys
+from cluster.config.training import Config
+from cluster.distributed.placement import Placement
+from cluster.errors import USER_ERRORS
+from cluster.runs import results
+from cluster.runs.folder import MODEL, RunFolder
+from cluster.training.plan import TrainingPlan, claim_folder, plan_training
+from cluster.training.run import launch_training
 from data_shards.manifest import ShardSet
 from pacfno.pretrained import Weights
 from tune.space import WEIGHT_KEYS
@@ -45,43 +46,47 @@ def run_trial(proposal: dict[str, Any], shared: Shared) -> None:
     """A failure is reported, not raised, so that it has a cause and the sweep goes on."""
     final: dict[str, Any]
     try:
-        job = _plan(proposal, shared)
-        if not job.folder.has(MODEL):
-            _train(job, shared)
-        final = {"rung": LAST_RUNG, "objective": _objective(results.read_results(job.folder)["rows"]), "progress": 1.0}
+        plan = _plan(proposal, shared)
+        if not plan.folder.has(MODEL):
+            _train(plan, shared)
+        final = {"rung": LAST_RUNG, "objective": _objective(results.read_results(plan.folder)["rows"]), "progress": 1.0}
     except Exception as error:
         lines = str(error).strip().splitlines() or [type(error).__name__]
-        final = {"cause": lines[0 if isinstance(error, MISTAKES) else -1]}
+        final = {"cause": lines[0 if isinstance(error, USER_ERRORS) else -1]}
     tune.report(final | {"done": True})
 
 
-def rungs(job: Job, recipe: Config) -> dict[int, int]:
+def rungs(plan: TrainingPlan, recipe: Config) -> dict[int, int]:
     """Steps taken -> rung. None comes before stage 2, which is what teaches the low resolutions."""
-    last = job.stages[-1]
+    last = plan.stages[-1]
     if last.number == 1 and recipe.stage2.epochs:  # its rivals have a stage 2, so it is compared only at the end
         return {}
     steps = {last.steps.start + math.ceil(len(last.steps) * rung / LAST_RUNG): rung for rung in PRUNING_RUNGS}
-    return {taken: rung for taken, rung in steps.items() if taken < job.steps}
+    return {taken: rung for taken, rung in steps.items() if taken < plan.steps}
 
 
-def _plan(proposal: dict[str, Any], shared: Shared) -> Job:
+def _plan(proposal: dict[str, Any], shared: Shared) -> TrainingPlan:
     values = keys.values_of(shared.config) | proposal["values"]
     config = keys.build(Config, values | {"out": trial_folder(shared.folder, proposal["number"]).location})
-    job = plan_job(config, shared.shards, shared.weights[tuple(values[key] for key in WEIGHT_KEYS)], lambda note: None)
-    claim_folder(job.folder, config, shared.shards)
-    return replace(job, resolutions=shared.resolutions, validate_at=frozenset([*rungs(job, shared.config), job.steps]))
+    plan = plan_training(
+        config, shared.shards, shared.weights[tuple(values[key] for key in WEIGHT_KEYS)], lambda note: None
+    )
+    claim_folder(plan.folder, config, shared.shards)
+    return replace(
+        plan, resolutions=shared.resolutions, validate_at=frozenset([*rungs(plan, shared.config), plan.steps])
+    )
 
 
-def _train(job: Job, shared: Shared) -> None:
-    at = rungs(job, shared.config)
+def _train(plan: TrainingPlan, shared: Shared) -> None:
+    at = rungs(plan, shared.config)
     # If the trial is pruned, `report` raises SystemExit, and closing the events frees its workers.
-    with closing(launch_training(job, shared.placement, shared.private)) as events:
+    with closing(launch_training(plan, shared.placement, shared.private)) as events:
         for event in events:
             if event["kind"] == "validation" and event["step"] in at:
                 # With no stage 2, only accuracy at the full size says how training is going.
-                rows = event["rows"] if job.stages[-1].number == 2 else event["rows"][-1:]
+                rows = event["rows"] if plan.stages[-1].number == 2 else event["rows"][-1:]
                 tune.report(
-                    {"rung": at[event["step"]], "objective": _objective(rows), "progress": event["step"] / job.steps}
+                    {"rung": at[event["step"]], "objective": _objective(rows), "progress": event["step"] / plan.steps}
                 )
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
-from cluster.config import LoaderConfig, Precision, Resolution, Seed, Workers
+from cluster.config.training import LoaderConfig, Precision, Resolution, Seed, Workers
 from data_shards.sources.imagenet_c import CORRUPTIONS, SEVERITIES
 from pacfno.config import Interpolation, Section, added
 from pacfno.errors import suggestion

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cluster import display, keys
+from cluster.cli import console
+from cluster.config import keys
 from cluster.errors import RunError
 from cluster.evaluation.config import OPERATIONAL, PAPER_RESOLUTIONS, EvaluationConfig
-from cluster.job import check_kind
-from cluster.run_folder import MODEL, RESULTS, RunFolder, choose_folder
-from cluster.stored_models import is_stored, open_model, open_upscalers
+from cluster.runs.folder import MODEL, RESULTS, RunFolder, choose_folder
+from cluster.runs.models import is_stored, open_model, open_upscalers
+from cluster.training.plan import check_kind
 from data_shards import corruptions, storage
 from data_shards.manifest import ShardSet
 from data_shards.prepare import open_data
@@ -22,7 +23,7 @@ from pacfno.model import Classifier, Model
 from pacfno.wavelets.denoise import WaveletDenoise
 
 
-class Contestant(nn.Module):
+class EvaluatedModel(nn.Module):
     """A model made to choose among the data's classes, in the data's order."""
 
     columns: Tensor
@@ -65,8 +66,8 @@ class Plan:
     folder: RunFolder
     shards: ShardSet
     published: ShardSet | None  # where the corruptions are read from, if they are not made
-    contestants: list[Contestant]
-    source: Contestant | None  # of transferred attacks
+    models: list[EvaluatedModel]
+    source: EvaluatedModel | None  # of transferred attacks
 
     @property
     def has_clean(self) -> bool:
@@ -82,8 +83,8 @@ class Plan:
             + [("attack", name) for name in self.config.attacks]
         )
 
-    def resolutions(self, contestant: Contestant, kind: str) -> tuple[int, ...]:
-        size = contestant.model.size
+    def resolutions(self, evaluated: EvaluatedModel, kind: str) -> tuple[int, ...]:
+        size = evaluated.model.size
         lower = PAPER_RESOLUTIONS if kind != "attack" and self.shards.kind == "images" else ()
         return self.config.resolutions or (*(r for r in lower if r < size), size)
 
@@ -103,7 +104,7 @@ def open_models(names: Sequence[str], config: EvaluationConfig) -> dict[str, Mod
 
 def plan_evaluation(models: Mapping[str, Model], config: EvaluationConfig, shards: ShardSet) -> Plan:
     _check_kinds(models, config, shards)
-    published = open_data(config.imagenet_c, display.note) if config.imagenet_c else None
+    published = open_data(config.imagenet_c, console.note) if config.imagenet_c else None
     if shards.manifest.cropped:  # the data is ImageNet-C itself, which has no clean images
         published = shards
         present = tuple(name for name in CORRUPTIONS if any(s.startswith(f"{name}-") for s in shards.manifest.splits))
@@ -117,23 +118,23 @@ def plan_evaluation(models: Mapping[str, Model], config: EvaluationConfig, shard
     elif config.corruptions:
         corruptions.library()
     denoise = WaveletDenoise(config.denoise_wavelet, config.denoise_threshold) if config.denoise else None
-    contestants = [Contestant(name, model, shards.classes, denoise) for name, model in models.items()]
+    wrapped = [EvaluatedModel(name, model, shards.classes, denoise) for name, model in models.items()]
     source = None
     if config.attack_source:
-        source = Contestant(
+        source = EvaluatedModel(
             short_names([config.attack_source])[0], open_model(config.attack_source), shards.classes, None
         )
     identity = {
         "command": "evaluate",
         "data": shards.identity,
         "imagenet_c": published and published.identity,
-        "models": {contestant.name: contestant.digest() for contestant in contestants},
+        "models": {evaluated.name: evaluated.digest() for evaluated in wrapped},
         "attack_source": source and source.digest(),
         **keys.flatten(config.model_dump(mode="json", exclude=OPERATIONAL)),
     }
-    folder = choose_folder(config, "evaluations", contestants[0].name, identity)
+    folder = choose_folder(config, "evaluations", wrapped[0].name, identity)
     folder.claim(identity, has_progress=folder.has(RESULTS))
-    return Plan(config, folder, shards, published, contestants, source)
+    return Plan(config, folder, shards, published, wrapped, source)
 
 
 def short_names(models: Sequence[str]) -> list[str]:

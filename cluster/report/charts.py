@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from cluster.report.document import Plate, canvas, plate, styled
-from cluster.results import Row, headline, headline_key, headline_name
-from cluster.tables import mean_over_severities
+from cluster.report.document import Figure, canvas, render, styled
+from cluster.report.tables import mean_over_severities
+from cluster.runs.results import Row, headline, headline_key, headline_name
 
 
 @styled
-def accuracy_by_resolution(curves: Mapping[str, list[Row]]) -> Plate | None:
+def accuracy_by_resolution(curves: Mapping[str, list[Row]]) -> Figure | None:
     every = [row for rows in curves.values() for row in rows]
     ticks = sorted({row["resolution"] for row in every})
     if len(ticks) < 2:
@@ -28,11 +28,11 @@ def accuracy_by_resolution(curves: Mapping[str, list[Row]]) -> Plate | None:
     axes.minorticks_off()
     axes.grid(alpha=0.25)
     axes.legend(lines, list(curves), loc="best")
-    return plate("Accuracy against resolution", "Bands are 95% intervals for the sampling of the images.", figure)
+    return render("Accuracy against resolution", "Bands are 95% intervals for the sampling of the images.", figure)
 
 
 @styled
-def corruption_heat_map(rows: list[Row], model: str) -> Plate | None:
+def corruption_heat_map(rows: list[Row], model: str) -> Figure | None:
     scores = {key[1:]: top1 for key, top1 in mean_over_severities(rows).items() if key[0] == model}
     if not scores:
         return None
@@ -44,11 +44,11 @@ def corruption_heat_map(rows: list[Row], model: str) -> Plate | None:
     axes.set_yticks(range(len(names)), names)
     for (row, column), top1 in np.ndenumerate(grid):
         axes.text(column, row, f"{top1:.1f}", ha="center", va="center", color="white" if top1 < 55 else "black")
-    return plate(f"Corruption by resolution: {model}", "Top-1 (%), as the mean over the severities.", figure)
+    return render(f"Corruption by resolution: {model}", "Top-1 (%), as the mean over the severities.", figure)
 
 
 @styled
-def training_curves(metrics: list[dict[str, Any]], example: Row) -> Plate | None:
+def training_curves(metrics: list[dict[str, Any]], example: Row) -> Figure | None:
     if not metrics:
         return None
     figure, panels = canvas(10, 2.7, columns=4)
@@ -74,4 +74,4 @@ def training_curves(metrics: list[dict[str, Any]], example: Row) -> Plate | None
     panels[3].set(xlabel="step", title=f"{headline_name(example)} (%) in validation")
     panels[0].legend()
     panels[3].legend()
-    return plate("Training", "The loss is the mean since the point before.", figure)
+    return render("Training", "The loss is the mean since the point before.", figure)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
+import matplotlib.figure
 import numpy as np
-from matplotlib.figure import Figure
 
-from cluster.tables import Table
+from cluster.report.tables import Table
 from data_shards import storage
 
 DPI = 150
@@ -29,7 +29,7 @@ styled = matplotlib.rc_context(
 )
 
 
-class Plate(NamedTuple):
+class Figure(NamedTuple):
     """A finished figure."""
 
     title: str
@@ -38,19 +38,19 @@ class Plate(NamedTuple):
     width: int
 
 
-def canvas(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple[Figure, Any]:
+def canvas(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple[matplotlib.figure.Figure, Any]:
     """A figure, sized in inches, and its axes as a flat array."""
-    figure = Figure((width, height), layout="constrained")
+    figure = matplotlib.figure.Figure((width, height), layout="constrained")
     return figure, np.ravel(figure.subplots(rows, columns))
 
 
-def plate(title: str, caption: str, figure: Figure) -> Plate:
+def render(title: str, caption: str, figure: matplotlib.figure.Figure) -> Figure:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=DPI)
-    return Plate(title, caption, file.getvalue(), round(figure.get_figwidth() * CSS_PIXELS_PER_INCH))
+    return Figure(title, caption, file.getvalue(), round(figure.get_figwidth() * CSS_PIXELS_PER_INCH))
 
 
-def write_page(location: str, title: str, summary: str, parts: Sequence[Plate | Table | None]) -> None:
+def write_page(location: str, title: str, summary: str, parts: Sequence[Figure | Table | None]) -> None:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))

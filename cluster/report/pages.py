@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from cluster import keys, tables
-from cluster.job import Job, model_name
-from cluster.report import charts, pictures
-from cluster.report.document import Plate, write_page
-from cluster.results import is_clean
-from cluster.run_folder import REPORT
+from cluster.config import keys
+from cluster.report import charts, pictures, tables
+from cluster.report.document import Figure, write_page
+from cluster.runs.folder import REPORT
+from cluster.runs.results import is_clean
+from cluster.training.plan import TrainingPlan, model_name
 from data_shards.corruptions import CROP, CorruptedViews
 from data_shards.loader import ShardLoader
 from data_shards.manifest import ShardSet
@@ -22,35 +22,35 @@ SAMPLES = 3
 CORRUPTIONS_IN_A_ROW = 7
 
 
-def write_training_report(job: Job, results: dict[str, Any], model: Model) -> None:
-    name = model_name(job.config)
+def write_training_report(plan: TrainingPlan, results: dict[str, Any], model: Model) -> None:
+    name = model_name(plan.config)
     curves = {v["milestone"]: v["rows"] for v in results["validations"] if v["milestone"]}
     # Reports get shared, and paths are of no use to others.
-    config = keys.values_of(job.config) | {
+    config = keys.values_of(plan.config) | {
         "data": results["data"]["name"],
-        "model.pretrained": bool(job.config.model.pretrained),
+        "model.pretrained": bool(plan.config.model.pretrained),
         "model.sr": list(model.config.sr),
     }
     parts = [
         charts.accuracy_by_resolution(curves),
         tables.training_table(results),
         tables.clean_table(results),
-        charts.training_curves(job.folder.metrics(), results["rows"][0]),
-        *_samples(job.shards, "val", job.resolutions, {name: model}),
+        charts.training_curves(plan.folder.metrics(), results["rows"][0]),
+        *_samples(plan.shards, "val", plan.resolutions, {name: model}),
         tables.Table(
             "Configuration", ["key", "value"], [[key, str(value)] for key, value in config.items() if key != "out"]
         ),
     ]
     summary = (
-        f"Trained on {results['images_seen']:,} images in {job.steps:,} steps, and measured on "
+        f"Trained on {results['images_seen']:,} images in {plan.steps:,} steps, and measured on "
         f"{tables.data_caption(results)}."
     )
-    write_page(job.folder / REPORT, name, summary, parts)
+    write_page(plan.folder / REPORT, name, summary, parts)
 
 
 def write_evaluation_report(plan: "Plan", results: dict[str, Any]) -> None:
     rows, config = results["rows"], plan.config
-    models = {contestant.name: contestant.model.cpu() for contestant in plan.contestants}
+    models = {evaluated.name: evaluated.model.cpu() for evaluated in plan.models}
     split = config.split if plan.has_clean else next(iter(plan.shards.manifest.splits))
     parts = [
         charts.accuracy_by_resolution(
@@ -70,24 +70,24 @@ def write_evaluation_report(plan: "Plan", results: dict[str, Any]) -> None:
 
 def _samples(
     shards: ShardSet, split: str, resolutions: Sequence[int], models: Mapping[str, Model]
-) -> list[Plate | None]:
+) -> list[Figure | None]:
     sizes = sorted({*resolutions, *(model.size for model in models.values())})
     batch = next(ShardLoader(shards, split, SAMPLES, sizes).epoch())
-    plates: list[Plate | None] = [pictures.contact_sheet(shards, batch, resolutions)]
+    figures: list[Figure | None] = [pictures.contact_sheet(shards, batch, resolutions)]
     for name, model in models.items():
         if shards.kind == "boxes":
-            plates.append(pictures.detections(name, model, batch.views[model.size]))
+            figures.append(pictures.detections(name, model, batch.views[model.size]))
         elif isinstance(model, Classifier) and shards.kind == "images":
             classes = [shards.classes[label] for label in batch.targets.tolist()]
-            plates += [
+            figures += [
                 pictures.branch_responses(name, model),
                 pictures.noise_in_features(name, model, batch.views[model.size], classes),
             ]
-    return plates
+    return figures
 
 
-def _corrupted_samples(plan: "Plan") -> list[Plate]:
-    config, plates = plan.config, []
+def _corrupted_samples(plan: "Plan") -> list[Figure]:
+    config, figures = plan.config, []
     severity = config.severities[len(config.severities) // 2]
     for first in range(0, len(config.corruptions), CORRUPTIONS_IN_A_ROW):
         columns = {}
@@ -98,7 +98,7 @@ def _corrupted_samples(plan: "Plan") -> list[Plate]:
                 viewer = CorruptedViews(name, [severity], [CROP], config.seed)
                 batch = next(ShardLoader(plan.shards, config.split, 1, [CROP]).viewed(viewer))
             (columns[name],) = batch.views.values()
-        plates.append(
+        figures.append(
             pictures.image_grid(f"Corruptions at severity {severity}", "Before the image is reduced.", columns, [""])
         )
-    return plates
+    return figures

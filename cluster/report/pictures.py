@@ -7,8 +7,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from cluster.drawing import LEAST_SCORE, with_boxes
-from cluster.report.document import Plate, canvas, plate, styled
+from cluster.report.document import Figure, canvas, render, styled
+from cluster.tasks.drawing import LEAST_SCORE, with_boxes
 from data_shards.batches import Batch
 from data_shards.manifest import ShardSet
 from pacfno.diagnostics import feature_maps, spectral_response
@@ -20,7 +20,7 @@ NOISE = 0.18  # ImageNet-C's Gaussian noise at severity 3
 
 
 @styled
-def image_grid(title: str, caption: str, columns: Mapping[str, Tensor], classes: Sequence[str]) -> Plate:
+def image_grid(title: str, caption: str, columns: Mapping[str, Tensor], classes: Sequence[str]) -> Figure:
     """A row for each image. A column is (B, 3, h, w) in colour, or (B, h, w) as a map."""
     figure, panels = canvas(0.3 + 1.25 * len(columns), 0.3 + 1.25 * len(classes), len(classes), len(columns))
     for column, (name, images) in enumerate(columns.items()):
@@ -32,10 +32,10 @@ def image_grid(title: str, caption: str, columns: Mapping[str, Tensor], classes:
             axes.set(xticks=[], yticks=[], frame_on=False)
             axes.set_title(name if row == 0 else "", fontsize=8)
             axes.set_ylabel(textwrap.fill(readable(classes[row]), 18, max_lines=2) if column == 0 else "", fontsize=7)
-    return plate(title, caption, figure)
+    return render(title, caption, figure)
 
 
-def contact_sheet(shards: ShardSet, batch: Batch, resolutions: Sequence[int]) -> Plate:
+def contact_sheet(shards: ShardSet, batch: Batch, resolutions: Sequence[int]) -> Figure:
     title = "What a model is given"
     if shards.kind == "boxes":
         drawn = []
@@ -53,7 +53,7 @@ def contact_sheet(shards: ShardSet, batch: Batch, resolutions: Sequence[int]) ->
 
 
 @torch.no_grad()
-def detections(name: str, model: Model, views: Sequence[Tensor]) -> Plate:
+def detections(name: str, model: Model, views: Sequence[Tensor]) -> Figure:
     drawn = []
     for view in views:
         (found,) = model([view / 255])
@@ -64,7 +64,7 @@ def detections(name: str, model: Model, views: Sequence[Tensor]) -> Plate:
 
 
 @styled
-def _scenes(title: str, caption: str, images: Sequence[Image]) -> Plate:
+def _scenes(title: str, caption: str, images: Sequence[Image]) -> Figure:
     columns = min(len(images), 4)
     rows = -(-len(images) // columns)
     figure, panels = canvas(3.3 * columns, 2.8 * rows, rows, columns)
@@ -72,11 +72,11 @@ def _scenes(title: str, caption: str, images: Sequence[Image]) -> Plate:
         axes.imshow(image)
     for axes in panels:
         axes.set_axis_off()
-    return plate(title, caption, figure)
+    return render(title, caption, figure)
 
 
 @styled
-def branch_responses(name: str, model: Classifier) -> Plate | None:
+def branch_responses(name: str, model: Classifier) -> Figure | None:
     if not isinstance(model.front, PACFNO):
         return None
     figure, (axes,) = canvas(6, 2.8)
@@ -85,10 +85,10 @@ def branch_responses(name: str, model: Classifier) -> Plate | None:
     axes.set(xlabel="cycles across the image", ylabel="gain")
     axes.legend()
     caption = "The gain of each branch's first block, over all colours and directions. It is 1 before training."
-    return plate(f"Spectral response: {name}", caption, figure)
+    return render(f"Spectral response: {name}", caption, figure)
 
 
-def noise_in_features(name: str, model: Classifier, view: Tensor, classes: Sequence[str]) -> Plate | None:
+def noise_in_features(name: str, model: Classifier, view: Tensor, classes: Sequence[str]) -> Figure | None:
     clean = view.float() / 255
     noisy = (clean + NOISE * torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))).clamp(0, 1)
     maps = feature_maps(model, torch.cat([clean, noisy]))

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from cluster.config import Config
-from cluster.rank import Rank
-from cluster.results import Score
+from cluster.config.training import Config
+from cluster.distributed.context import Context
+from cluster.runs.results import Score
 from cluster.tasks.classification import Accuracy, Classification
 from cluster.tasks.detection import AveragePrecision, Detection
 from data_shards.batches import Batch
@@ -32,9 +32,9 @@ class Scorer(Protocol):
         """Over all ranks' batches. Every rank must ask at once."""
 
 
-def create_task(model: Model, teacher: Model | None, config: Config, rank: Rank) -> Task:
-    return Detection(rank) if model.config.detector else Classification(model, teacher, config, rank)
+def create_task(model: Model, teacher: Model | None, config: Config, context: Context) -> Task:
+    return Detection(context) if model.config.detector else Classification(model, teacher, config, context)
 
 
-def create_scorer(model: Model, rank: Rank) -> Scorer:
-    return AveragePrecision(rank) if model.config.detector else Accuracy(rank)
+def create_scorer(model: Model, context: Context) -> Scorer:
+    return AveragePrecision(context) if model.config.detector else Accuracy(context)

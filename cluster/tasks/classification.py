@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms import v2
 
-from cluster.config import Config
-from cluster.rank import Rank
-from cluster.results import Score, accuracy
+from cluster.config.training import Config
+from cluster.distributed.context import Context
+from cluster.runs.results import Score, accuracy
 from cluster.tasks.distillation import Distillation
 from data_shards.batches import Batch
 from pacfno.fourier.resample import reduce_to
@@ -18,20 +18,20 @@ from pacfno.model import Model
 
 
 class Classification:
-    def __init__(self, model: Model, teacher: Model | None, config: Config, rank: Rank) -> None:
-        self.rank, self.size, self.smoothing = rank, model.size, config.augment.label_smoothing
+    def __init__(self, model: Model, teacher: Model | None, config: Config, context: Context) -> None:
+        self.context, self.size, self.smoothing = context, model.size, config.augment.label_smoothing
         kinds = ((v2.MixUp, config.augment.mixup), (v2.CutMix, config.augment.cutmix))
         mixers = [kind(alpha=alpha, num_classes=len(model.classes)) for kind, alpha in kinds if alpha]
         self.mix = v2.RandomChoice(mixers) if mixers else None
-        self.distillation = Distillation(model, teacher.to(rank.device), config.distill) if teacher else None
+        self.distillation = Distillation(model, teacher.to(context.device), config.distill) if teacher else None
 
     def needs(self, resolution: int) -> list[int]:
         return sorted({resolution, self.size}) if self.distillation else [resolution]
 
     def examples(self, batch: Batch, resolution: int) -> list[Tensor]:
         """Targets, images and, for a teacher, the same crops at full size."""
-        targets = batch.targets.to(self.rank.device, non_blocking=True)
-        views = [self.rank.images(batch.views[r]) for r in [resolution, self.size][: 2 if self.distillation else 1]]
+        targets = batch.targets.to(self.context.device, non_blocking=True)
+        views = [self.context.images(batch.views[r]) for r in [resolution, self.size][: 2 if self.distillation else 1]]
         if self.mix:  # the largest view is mixed, so that teacher and model see the same mixture
             largest, targets = self.mix(views[-1], targets)
             views = [reduce_to(largest, view.shape[-1]) for view in views]
@@ -46,14 +46,14 @@ class Classification:
 class Accuracy:
     """Counts stay on the device until the end. Logits that are not finite hit nothing."""
 
-    def __init__(self, rank: Rank) -> None:
-        self.rank, self.tally = rank, torch.zeros(3, dtype=torch.int64, device=rank.device)
+    def __init__(self, context: Context) -> None:
+        self.context, self.tally = context, torch.zeros(3, dtype=torch.int64, device=context.device)
 
     def add(self, answers: Tensor, batch: Batch) -> None:
-        targets = batch.targets.to(self.rank.device, non_blocking=True)
+        targets = batch.targets.to(self.context.device, non_blocking=True)
         hits = answers.topk(min(5, answers.shape[1])).indices == targets[:, None]
         hits &= answers.isfinite().all(dim=1, keepdim=True)
         self.tally += torch.stack([torch.ones_like(targets).sum(), hits[:, 0].sum(), hits.sum()])
 
     def score(self) -> Score:
-        return accuracy(*self.rank.sum(self.tally).tolist())
+        return accuracy(*self.context.sum(self.tally).tolist())

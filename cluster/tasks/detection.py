@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cluster.distributed.context import Context
 from cluster.errors import RunError
-from cluster.rank import Rank
-from cluster.results import Score
+from cluster.runs.results import Score
 from data_shards.batches import Batch
 from pacfno.detector import Objects
 
@@ -20,21 +20,21 @@ THINNEST = 0.01  # pixels; COCO has a few boxes with no width
 
 
 class Detection:
-    def __init__(self, rank: Rank) -> None:
-        self.rank = rank
+    def __init__(self, context: Context) -> None:
+        self.context = context
 
     def needs(self, resolution: int) -> list[int]:
         return [resolution]
 
     def examples(self, batch: Batch, resolution: int) -> list[list[Any]]:
         views = batch.views[resolution]
-        return [self.rank.images(views), list(map(self._objects, views, batch.targets))]
+        return [self.context.images(views), list(map(self._objects, views, batch.targets))]
 
     def _objects(self, view: Tensor, target: Objects) -> Objects:
         """A crowd region is no object to learn."""
         boxes = (target["boxes"].clamp(0, 1) * _sides(view.shape[2], view.shape[1])).float()
         kept = ~target["crowd"] & (boxes[:, 2:] - boxes[:, :2] > THINNEST).all(dim=1)
-        return {"boxes": boxes[kept].to(self.rank.device), "labels": target["labels"][kept].to(self.rank.device)}
+        return {"boxes": boxes[kept].to(self.context.device), "labels": target["labels"][kept].to(self.context.device)}
 
     def loss(self, model: Callable[..., Any], *examples: Any) -> Tensor:
         return len(examples[0]) * torch.stack([loss.float() for loss in model(*examples).values()]).sum()
@@ -43,10 +43,10 @@ class Detection:
 class AveragePrecision:
     """pycocotools, in the pixels of the original images. The ranks' boxes are gathered, so it is exact."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, context: Context) -> None:
         if not find_spec("pycocotools"):
             raise RunError("detection needs an extra; run `pip install 'pacfno[detection]'`")
-        self.rank = rank
+        self.context = context
         self.images: dict[int, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {}  # position -> true, found
 
     def add(self, answers: list[Objects], batch: Batch) -> None:
@@ -66,7 +66,7 @@ class AveragePrecision:
     def score(self) -> Score:
         from pycocotools.cocoeval import COCOeval
 
-        images = dict(sorted(item for own in self.rank.gather(self.images) for item in own.items()))
+        images = dict(sorted(item for own in self.context.gather(self.images) for item in own.items()))
         categories = {record["category_id"] for true, _ in images.values() for record in true}
         with redirect_stdout(io.StringIO()):
             sets = (_coco({id: both[side] for id, both in images.items()}, categories) for side in (0, 1))

@@ -8,8 +8,8 @@ from PIL import Image
 
 import pacfno
 from cluster import train
-from cluster.commands import export, inspect, predict, shard
-from cluster.ray_adapter import connection
+from cluster.cli import export, inspect, predict, shard
+from cluster.distributed.ray import connection
 from data_shards import ShardLoader
 from data_shards.prepare import open_data
 from tests.making import COLOURS, TINY, options, picture, put, tiny_run

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import pacfno
-from cluster import keys
-from cluster.commands import evaluate
-from cluster.evaluation import measure
+from cluster.cli import evaluate
+from cluster.config import keys
+from cluster.evaluation import evaluator
 from cluster.evaluation.config import EvaluationConfig
-from cluster.evaluation.corruption_errors import ALEXNET_ERRORS, corruption_errors
+from cluster.evaluation.metrics import ALEXNET_ERRORS, corruption_errors
 from cluster.evaluation.plan import plan_evaluation
-from cluster.results import accuracy, make_row, wilson_interval
+from cluster.runs.results import accuracy, make_row, wilson_interval
 from data_shards import ShardLoader, corruptions, prepare, storage
 from data_shards.sources.imagenet_c import CORRUPTIONS
 from pacfno.config import ModelConfig
@@ -83,8 +83,8 @@ def test_corruptions_and_attacks_score_alike_on_any_number_of_ranks(run, shards,
             keys.build(EvaluationConfig, values | {"out": str(tmp_path / str(ranks))}),
             shards,
         )
-        on_ranks(ranks, measure.evaluate, plan)
-        scores.append(measure.saved_results(plan))
+        on_ranks(ranks, evaluator.evaluate, plan)
+        scores.append(evaluator.saved_results(plan))
     assert scores[0]["rows"] == scores[1]["rows"] and {row["count"] for row in scores[1]["rows"]} == {21}
     assert top1(scores[0], attack="pgd")[0] < 100 and not scores[0]["corruption_errors"]
     assert scores[0]["attacks"]["pgd"].items() >= {"epsilon": 90 / 255, "steps": 2, "source": None}.items()
@@ -94,7 +94,7 @@ def test_an_interrupted_evaluation_keeps_its_rows_and_carries_on(run, shards, tm
     line, passes, real = (
         f"--attacks fgsm rfgsm --denoise --attack_source {tmp_path / 'source'}",
         [],
-        measure.Measurer.measure,
+        evaluator.Evaluator.measure,
     )
     (tmp_path / "source").symlink_to(run)
 
@@ -104,7 +104,7 @@ def test_an_interrupted_evaluation_keeps_its_rows_and_carries_on(run, shards, tm
             raise KeyboardInterrupt
         return real(self, kind, name)
 
-    monkeypatch.setattr(measure.Measurer, "measure", stop_once)
+    monkeypatch.setattr(evaluator.Evaluator, "measure", stop_once)
     with pytest.raises(SystemExit, match="130"):
         evaluated([run], shards.location, tmp_path / "out", line)
     assert {row["attack"] for row in json.loads((tmp_path / "out/results.json").read_text())["rows"]} == {None, "fgsm"}

@@ -7,17 +7,19 @@ import torch
 from tensorboardX.proto import event_pb2
 
 import pacfno
-from cluster import checkpoints, loop, recipes
+from cluster.config import recipes
+from cluster.distributed.context import Context
 from cluster.errors import RunError
-from cluster.learner import Learner
-from cluster.norms import synchronise_norms
-from cluster.rank import Rank
-from cluster.stages import plan_stages
+from cluster.training import checkpoint as checkpoints
+from cluster.training import trainer
+from cluster.training.batchnorm import synchronise_norms
+from cluster.training.learner import Learner
+from cluster.training.schedule import plan_stages
 from data_shards import ShardLoader, storage
 from pacfno.config import ModelConfig
 from pacfno.model import Classifier
 from pacfno.pretrained import start_model
-from tests.making import tiny_job, tiny_run
+from tests.making import tiny_plan, tiny_run
 from tests.processes import on_ranks
 
 EVERYTHING = {
@@ -33,19 +35,19 @@ EVERYTHING = {
 }
 
 
-def weights(job):
-    with storage.fetched(job.folder / "model.safetensors") as file:
+def weights(plan):
+    with storage.fetched(plan.folder / "model.safetensors") as file:
         return pacfno.load(file).state_dict()
 
 
-def steps_saved(job):
-    return [checkpoints.load(location).step for location in checkpoints.listed(job.folder / "checkpoints")]
+def steps_saved(plan):
+    return [checkpoints.load(location).step for location in checkpoints.listed(plan.folder / "checkpoints")]
 
 
-def rewind(job, step):
+def rewind(plan, step):
     """Leave the folder as a run that was killed after its checkpoint at `step` would."""
-    storage.remove(job.folder / "model.safetensors")
-    for location, saved in zip(checkpoints.listed(job.folder / "checkpoints"), steps_saved(job), strict=True):
+    storage.remove(plan.folder / "model.safetensors")
+    for location, saved in zip(checkpoints.listed(plan.folder / "checkpoints"), steps_saved(plan), strict=True):
         if saved > step:
             storage.remove(location)
 
@@ -60,73 +62,73 @@ def plotted_steps(folder):
 
 
 def test_a_run_learns_and_leaves_its_files(shards, tmp_path):
-    job = tiny_run(shards, tmp_path, **{"stage1.epochs": 5, "validate_every": 2})
+    plan = tiny_run(shards, tmp_path, **{"stage1.epochs": 5, "validate_every": 2})
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert [(row["resolution"], row["count"], row["metrics"]["top1"]) for row in rows] == [
         (r, 21, 100) for r in (8, 16, 32)
     ]
-    lines = job.folder.metrics()
+    lines = plan.folder.metrics()
     assert [(line["step"], line["stage"]) for line in lines] == [(step, 1 + (step > 30)) for step in range(1, 43)]
     assert [line["step"] for line in lines if "top1" in line] == [12, 24, 30, 36, 42]
     assert lines[-1]["loss"] < lines[0]["loss"] / 3 and plotted_steps(tmp_path) == list(range(1, 43))
-    assert recipes.configure(str(tmp_path / "config.yaml"), {"out": str(tmp_path)}) == job.config
+    assert recipes.configure(str(tmp_path / "config.yaml"), {"out": str(tmp_path)}) == plan.config
 
 
 @pytest.mark.parametrize("changes", [EVERYTHING, {"optimizer.name": "sgd", "precision": "fp16", "model.size": 16}])
 def test_resuming_at_any_point_gives_the_unbroken_runs_bits(shards, tmp_path, changes):
-    job = tiny_run(shards, tmp_path, **changes, **{"checkpoint.every_steps": 1, "checkpoint.keep": 99})
-    unbroken, losses = weights(job), [line["loss"] for line in job.folder.metrics()]
+    plan = tiny_run(shards, tmp_path, **changes, **{"checkpoint.every_steps": 1, "checkpoint.keep": 99})
+    unbroken, losses = weights(plan), [line["loss"] for line in plan.folder.metrics()]
     for step in (18, 14, 6, 2):  # the end, within stage 2, the boundary, within stage 1
-        rewind(job, step)
-        loop.train(job, Rank())
-        torch.testing.assert_close(weights(job), unbroken, atol=0, rtol=0)
-        assert [line["loss"] for line in job.folder.metrics()] == losses
+        rewind(plan, step)
+        trainer.train(plan, Context())
+        torch.testing.assert_close(weights(plan), unbroken, atol=0, rtol=0)
+        assert [line["loss"] for line in plan.folder.metrics()] == losses
     assert plotted_steps(tmp_path) == list(range(1, 19))
 
 
 def test_three_ranks_resume_to_the_bit_and_fewer_see_the_same_samples(shards, tmp_path):
-    job = tiny_job(shards, tmp_path, **{"checkpoint.every_steps": 4, "checkpoint.keep": 99, "model.size": 48})
-    on_ranks(3, loop.train, job)
-    unbroken, samples = weights(job), [line["sample_digest"] for line in job.folder.metrics()]
-    rewind(job, 8)
-    on_ranks(3, loop.train, job)
-    torch.testing.assert_close(weights(job), unbroken, atol=0, rtol=0)
-    rewind(job, 4)
-    loop.train(job, Rank())
-    assert [line["sample_digest"] for line in job.folder.metrics()] == samples and len(set(samples)) == 18
+    plan = tiny_plan(shards, tmp_path, **{"checkpoint.every_steps": 4, "checkpoint.keep": 99, "model.size": 48})
+    on_ranks(3, trainer.train, plan)
+    unbroken, samples = weights(plan), [line["sample_digest"] for line in plan.folder.metrics()]
+    rewind(plan, 8)
+    on_ranks(3, trainer.train, plan)
+    torch.testing.assert_close(weights(plan), unbroken, atol=0, rtol=0)
+    rewind(plan, 4)
+    trainer.train(plan, Context())
+    assert [line["sample_digest"] for line in plan.folder.metrics()] == samples and len(set(samples)) == 18
 
 
 def test_a_run_on_s3_resumes(shards, bucket):
-    job = tiny_run(shards, f"{bucket}/run")
-    unbroken = weights(job)
-    rewind(job, 6)
-    loop.train(job, Rank())
-    torch.testing.assert_close(weights(job), unbroken, atol=0, rtol=0)
-    assert [line["step"] for line in job.folder.metrics()] == list(range(1, 19))
-    assert sum(name.startswith("events.out") for name in storage.sizes(job.folder.location)) == 1
+    plan = tiny_run(shards, f"{bucket}/run")
+    unbroken = weights(plan)
+    rewind(plan, 6)
+    trainer.train(plan, Context())
+    torch.testing.assert_close(weights(plan), unbroken, atol=0, rtol=0)
+    assert [line["step"] for line in plan.folder.metrics()] == list(range(1, 19))
+    assert sum(name.startswith("events.out") for name in storage.sizes(plan.folder.location)) == 1
 
 
-def gradients(job, rank):
+def gradients(plan, context):
     torch.manual_seed(0)
-    model = start_model(job.config.model, job.shards.classes, None).model
-    learner, stage = Learner(model, False, job.config, rank), job.stages[-1]
+    model = start_model(plan.config.model, plan.shards.classes, None).model
+    learner, stage = Learner(model, False, plan.config, context), plan.stages[-1]
     learner.begin(stage)
     model.eval()
     found = {}
     learner.optimizer.register_step_pre_hook(
         lambda *_: found.update({k: p.grad.tolist() for k, p in model.named_parameters()})
     )
-    batch = next(ShardLoader(job.shards, "train", 8, [16], rank=rank.index, world_size=rank.count).epoch(0))
+    batch = next(ShardLoader(plan.shards, "train", 8, [16], rank=context.rank, world_size=context.world_size).epoch(0))
     loss = learner.step(stage.steps.start, batch, 16)
-    return rank.sum(loss).item(), found
+    return context.sum(loss).item(), found
 
 
 @pytest.mark.parametrize(("ranks", "passes"), [(2, 1), (3, 1), (3, 2), (1, 3)])
 def test_any_division_of_a_batch_gives_the_gradients_of_one_rank(shards, tmp_path, ranks, passes):
     wavelet = {"model.wavelet": "haar"}
-    loss, expected = gradients(tiny_job(shards, tmp_path, **wavelet), Rank())
+    loss, expected = gradients(tiny_plan(shards, tmp_path, **wavelet), Context())
     for own_loss, own in on_ranks(
-        ranks, gradients, tiny_job(shards, tmp_path, **wavelet, **{"optimizer.accumulate": passes})
+        ranks, gradients, tiny_plan(shards, tmp_path, **wavelet, **{"optimizer.accumulate": passes})
     ):
         assert own_loss == pytest.approx(loss)
         for key, gradient in expected.items():
@@ -137,13 +139,13 @@ def test_any_division_of_a_batch_gives_the_gradients_of_one_rank(shards, tmp_pat
 def test_stage_2_freezes_statistics_and_at_rate_0_the_backbone(shards, tmp_path, rate):
     earlier = tiny_run(shards, tmp_path / "earlier")
     changes = {"model.pretrained": earlier.folder.location, "stage1.epochs": 0, "stage2.backbone_lr": rate}
-    job = tiny_job(shards, tmp_path / "later", **changes)
-    on_ranks(2, loop.train, job)
-    before, after = weights(earlier), weights(job)
+    plan = tiny_plan(shards, tmp_path / "later", **changes)
+    on_ranks(2, trainer.train, plan)
+    before, after = weights(earlier), weights(plan)
     changed = {key for key in before if not torch.equal(before[key], after[key])}
     assert "front.blocks.0.spectral" in changed and ("backbone.fc.weight" in changed) == bool(rate)
     assert not any("running" in key for key in changed if key.startswith("backbone"))
-    saved = checkpoints.load(checkpoints.listed(job.folder / "checkpoints")[-1]).state["optimizer"]
+    saved = checkpoints.load(checkpoints.listed(plan.folder / "checkpoints")[-1]).state["optimizer"]
     assert any(key.startswith("backbone") for key in saved) == bool(rate)
 
 
@@ -170,19 +172,19 @@ def test_a_deep_front_is_saved_with_statistics_that_fit_its_weights(shards, tmp_
 
 
 def test_a_loss_that_is_not_finite_stops_all_ranks_and_is_never_saved(shards, tmp_path):
-    job = tiny_job(shards, tmp_path, **{"stage2.lr": 1e30, "stage2.backbone_lr": 1e30, "checkpoint.every_steps": 1})
+    plan = tiny_plan(shards, tmp_path, **{"stage2.lr": 1e30, "stage2.backbone_lr": 1e30, "checkpoint.every_steps": 1})
     with pytest.raises(RunError, match=r"stopped being finite.*stage2\.lr"):
-        on_ranks(2, loop.train, job)
-    last = checkpoints.load(checkpoints.listed(job.folder / "checkpoints")[-1])
+        on_ranks(2, trainer.train, plan)
+    last = checkpoints.load(checkpoints.listed(plan.folder / "checkpoints")[-1])
     assert all(tensor.isfinite().all() for tensor in last.state["model"].values())
-    assert not job.folder.has("model.safetensors")
+    assert not plan.folder.has("model.safetensors")
 
 
 def test_checkpoints_come_by_the_clock_at_a_warning_and_at_each_epochs_end(shards, tmp_path):
     timed = tiny_run(shards, tmp_path / "a", **{"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 3, "log_every": 4})
     assert steps_saved(timed) == [12, 16, 18]
-    warned, asked = tiny_job(shards, tmp_path / "b", **{"checkpoint.keep": 9}), iter(range(1, 99))
-    loop.train(warned, Rank(preempted=lambda: next(asked) >= 9))
+    warned, asked = tiny_plan(shards, tmp_path / "b", **{"checkpoint.keep": 9}), iter(range(1, 99))
+    trainer.train(warned, Context(preempted=lambda: next(asked) >= 9))
     assert steps_saved(warned) == [6, 9, 18]
     long = tiny_run(
         shards, tmp_path / "c", **{"batch_size": 1, "stage1.epochs": 0, "checkpoint.keep": 9, "model.size": 16}
@@ -194,21 +196,21 @@ def test_the_folder_of_another_run_is_refused_by_key(shards, colours, tmp_path):
     from data_shards.prepare import shard
 
     out = tmp_path / "run"
-    tiny_job(shards, out, seed=9)  # an attempt that saved nothing does not hold the folder
+    tiny_plan(shards, out, seed=9)  # an attempt that saved nothing does not hold the folder
     tiny_run(shards, out)
     before = (out / "config.yaml").read_text()
     with pytest.raises(RunError, match=r"model\.branches was 2, now 4; stage2\.epochs was 2\.0, now 3\.0"):
-        tiny_job(shards, out, **{"model.branches": 4, "stage2.epochs": 3})
+        tiny_plan(shards, out, **{"model.branches": 4, "stage2.epochs": 3})
     with pytest.raises(RunError, match="data was"):
-        tiny_job(shard(str(colours), str(tmp_path / "other"), seed=1), out)
+        tiny_plan(shard(str(colours), str(tmp_path / "other"), seed=1), out)
     assert (out / "config.yaml").read_text() == before
     moved = type(shards)(shutil.copytree(shards.location, tmp_path / "moved"))
-    assert tiny_job(moved, out, workers=3).folder.has("model.safetensors")
+    assert tiny_plan(moved, out, workers=3).folder.has("model.safetensors")
 
 
 def test_a_small_split_lowers_the_batch_and_still_trains(shards, tmp_path, capsys):
-    job = tiny_job(shards, tmp_path, **{"batch_size": 256, "stage1.epochs": 0.01, "stage2.min_steps": 7})
-    assert (job.config.batch_size, [len(stage.steps) for stage in job.stages]) == (48, [1, 7])
+    plan = tiny_plan(shards, tmp_path, **{"batch_size": 256, "stage1.epochs": 0.01, "stage2.min_steps": 7})
+    assert (plan.config.batch_size, [len(stage.steps) for stage in plan.stages]) == (48, [1, 7])
     assert "a batch is 48, not 256" in capsys.readouterr().out
 
 
@@ -233,6 +235,6 @@ def test_synchronised_norms_keep_a_wavecnets_low_bands():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_a_compiled_run_learns_on_a_gpu(shards, tmp_path, precision):
-    job = tiny_job(shards, tmp_path, **{"model.wavelet": "ch2.2", "precision": precision, "stage1.epochs": 6})
-    loop.train(job, Rank(device=torch.device("cuda"), cores=3))
-    assert json.loads(Path(job.folder / "results.json").read_text())["rows"][-1]["metrics"]["top1"] == 100
+    plan = tiny_plan(shards, tmp_path, **{"model.wavelet": "ch2.2", "precision": precision, "stage1.epochs": 6})
+    trainer.train(plan, Context(device=torch.device("cuda"), cores=3))
+    assert json.loads(Path(plan.folder / "results.json").read_text())["rows"][-1]["metrics"]["top1"] == 100

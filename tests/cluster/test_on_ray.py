@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import pacfno
-from cluster import checkpoints
-from cluster.run_folder import RunFolder
+from cluster.runs.folder import RunFolder
+from cluster.training import checkpoint as checkpoints
 from data_shards import prepare, storage
 from tests.making import TINY, options, solids, tiny_run
 from tests.processes import BIN, LOOPBACK_RAY, ROOT, Command, ray_head, ray_node, run, wait_until
@@ -110,9 +110,9 @@ def test_a_run_with_no_retry_left_says_why_in_one_line(shards, tmp_path):
 
 
 CRASHING = """
-from cluster.placement import place
-from cluster.ray_adapter.connection import connect
-from cluster.ray_adapter.launch import launch
+from cluster.distributed.placement import place
+from cluster.distributed.ray.connection import connect
+from cluster.distributed.ray.launch import launch
 
 with connect() as capacity:
     for event in launch(lambda rank: 1 / 0, place(capacity, 1, 1), [], 20, capacity.private):

@@ -3,12 +3,13 @@ from importlib import import_module
 
 import pytest
 
-from cluster import recipes, train
-from cluster.config import Config
+from cluster import train
+from cluster.cli.parser import Parser
+from cluster.config import recipes
+from cluster.config.training import Config
+from cluster.distributed.placement import Capacity, Placement, place
+from cluster.distributed.ray import connection
 from cluster.errors import RunError
-from cluster.keys import Parser
-from cluster.placement import Capacity, Placement, place
-from cluster.ray_adapter import connection
 from pacfno.cli import COMMANDS
 from tests.making import put
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from cluster.ray_adapter import settings
+from cluster.distributed.ray import settings
 
 
 @pytest.fixture(autouse=True)

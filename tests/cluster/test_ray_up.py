@@ -15,8 +15,8 @@ import boto3
 import pytest
 import yaml
 
-from cluster.run_folder import RunFolder
-from cluster.stored_models import open_model
+from cluster.runs.folder import RunFolder
+from cluster.runs.models import open_model
 from tests.making import put
 from tests.processes import BIN, LOOPBACK_RAY, ROOT, Command, answers, run, wait_until
 

@@ -14,16 +14,18 @@ from pycocotools.cocoeval import COCOeval
 from spandrel.architectures.Compact import Compact
 
 import pacfno
-from cluster import loop, recipes, train
-from cluster.commands import evaluate, export, inspect, predict
+from cluster import train
+from cluster.cli import evaluate, export, inspect, predict
+from cluster.config import recipes
+from cluster.distributed.context import Context
 from cluster.errors import RunError
-from cluster.rank import Rank
 from cluster.tasks.detection import METRICS, AveragePrecision, Detection
+from cluster.training import trainer
 from data_shards import ShardLoader, prepare
 from pacfno.config import ModelConfig
 from pacfno.creation import create_model
 from pacfno.saving import to_bytes
-from tests.making import COLOURS, class_folders, put, scenes, solids, tiny_job, tiny_run
+from tests.making import COLOURS, class_folders, put, scenes, solids, tiny_plan, tiny_run
 from tests.processes import on_ranks
 
 SOLIDS = {"model.backbone": "resnet16_3d", "model.front": "resize", "model.wavelet": "haar", "stage2.epochs": 0}
@@ -83,10 +85,10 @@ def test_recipes_have_the_papers_tables_9_and_10(name, settings):
 
 
 def test_distillation_adds_the_divergence_from_the_original_at_full_size(shards, earlier, tmp_path):
-    job = tiny_job(shards, tmp_path, **{"model.pretrained": earlier, "model.wavelet": "haar", "distill": 0.5})
-    running, teacher = loop.Loop(job, Rank()), pacfno.load(earlier)
+    plan = tiny_plan(shards, tmp_path, **{"model.pretrained": earlier, "model.wavelet": "haar", "distill": 0.5})
+    running, teacher = trainer.Trainer(plan, Context()), pacfno.load(earlier)
     model, task = running.learner.model.eval(), running.learner.task
-    batch = next(running.batches(job.stages[1], job.stages[1].steps))
+    batch = next(running.batches(plan.stages[1], plan.stages[1].steps))
     assert set(batch.views) == {8, 32}
     logits, wanted = model(batch.views[8] / 255), (teacher(batch.views[32] / 255) / 2).softmax(1)
     divergence = (wanted * (wanted.log() - (logits / 2).log_softmax(1))).sum()
@@ -102,11 +104,14 @@ def test_distillation_adds_the_divergence_from_the_original_at_full_size(shards,
 def test_a_teacher_with_more_classes_distils_under_mixup_and_one_with_others_does_not(earlier, tmp_path, capsys):
     changes = {"model.pretrained": earlier, "distill": 1, "augment.cutmix": 1, "optimizer.ema": 0.5, "stage1.epochs": 0}
     fewer = class_folders(tmp_path / "fewer", {name: COLOURS[name] for name in ("blue", "red")}, train=8, val=2)
-    job = tiny_job(prepare.open_data(str(fewer)), tmp_path / "run", **changes)
-    on_ranks(2, loop.train, job)
-    assert rows(tmp_path / "run")[-1]["metrics"]["top1"] == 100 and loop.Loop(job, Rank()).learner.task.distillation
-    other = tiny_job(prepare.open_data("demo"), tmp_path / "other", **changes)
-    assert "labels alone" in capsys.readouterr().out and not loop.Loop(other, Rank()).learner.task.distillation
+    plan = tiny_plan(prepare.open_data(str(fewer)), tmp_path / "run", **changes)
+    on_ranks(2, trainer.train, plan)
+    assert (
+        rows(tmp_path / "run")[-1]["metrics"]["top1"] == 100
+        and trainer.Trainer(plan, Context()).learner.task.distillation
+    )
+    other = tiny_plan(prepare.open_data("demo"), tmp_path / "other", **changes)
+    assert "labels alone" in capsys.readouterr().out and not trainer.Trainer(other, Context()).learner.task.distillation
 
 
 def test_a_concat_run_starts_from_plain_weights_and_from_its_own(shards, earlier, tmp_path):
@@ -130,7 +135,7 @@ def test_super_resolution_is_frozen_and_stored_in_the_model(shards, earlier, tmp
     changes = {"model.pretrained": earlier, "model.front": "sr", "model.sr": files, "optimizer.ema": 0.5}
     tiny_run(shards, tmp_path / "run", **changes)
     with pytest.raises(pacfno.ModelError, match="second network of scale 2"):
-        tiny_job(
+        tiny_plan(
             shards,
             tmp_path / "twice",
             **changes | {"model.sr": [files[0], shutil.copy(files[0], str(tmp_path / "copy.pth"))]},
@@ -138,7 +143,7 @@ def test_super_resolution_is_frozen_and_stored_in_the_model(shards, earlier, tmp
     for file in tmp_path.glob("*.pth"):
         file.write_text("gone")
     with pytest.raises(pacfno.ModelError, match=r"spandrel cannot load .*x2\.pth"):
-        tiny_job(shards, tmp_path / "damaged", **changes)
+        tiny_plan(shards, tmp_path / "damaged", **changes)
     model, x = pacfno.load(tmp_path / "run"), torch.rand(2, 3, 8, 8)
     torch.testing.assert_close(model(x), model(networks[4](x).clamp(0, 1)), atol=1e-4, rtol=1e-4)
     assert str(tmp_path).encode() not in (tmp_path / "run/model.safetensors").read_bytes()
@@ -160,18 +165,18 @@ def test_a_3d_wavecnet_goes_through_every_command(tmp_path, capsys):
 @pytest.mark.parametrize("batch_size", [2, 3])
 def test_a_pass_of_one_sample_trains_though_its_last_maps_have_one_value(shards, tmp_path, batch_size):
     keys = {"model.backbone": "resnet10t", "model.size": 32, "batch_size": batch_size, "optimizer.accumulate": 2}
-    job = tiny_run(shards, tmp_path, **keys, **{"stage1.epochs": 0.2, "stage2.epochs": 0})
+    plan = tiny_run(shards, tmp_path, **keys, **{"stage1.epochs": 0.2, "stage2.epochs": 0})
     network = pacfno.load(tmp_path).backbone
-    assert network.bn1.num_batches_tracked == 2 * job.steps
-    assert network.layer4[0].bn2.num_batches_tracked == (batch_size - 2) * job.steps
+    assert network.bn1.num_batches_tracked == 2 * plan.steps
+    assert network.layer4[0].bn2.num_batches_tracked == (batch_size - 2) * plan.steps
 
 
 @pytest.mark.parametrize("detector", ["faster_rcnn", "retinanet"])
 def test_a_detector_takes_steps_on_two_ranks_and_goes_through_the_commands(coco, boxes, tmp_path, capsys, detector):
     run = tmp_path / "run"
-    job = tiny_job(boxes, run, **BOXES, **{"model.detector": detector})
-    on_ranks(2, loop.train, job)
-    assert [line["stage"] for line in job.folder.metrics()] == [1, 2] and "ap" in job.folder.metrics()[-1]
+    plan = tiny_plan(boxes, run, **BOXES, **{"model.detector": detector})
+    on_ranks(2, trainer.train, plan)
+    assert [line["stage"] for line in plan.folder.metrics()] == [1, 2] and "ap" in plan.folder.metrics()[-1]
     (row,) = rows(run)
     assert row["count"] == 5 and set(METRICS) <= set(row["metrics"])
     train.main(["--recipe", str(run / "config.yaml"), "--out", str(run)])
@@ -194,8 +199,8 @@ def test_a_detector_takes_steps_on_two_ranks_and_goes_through_the_commands(coco,
 def test_a_detector_starts_from_a_classification_run(shards, boxes, tmp_path):
     own = {key: BOXES[key] for key in ("model.backbone", "model.wavelet")}
     source = tiny_run(shards, tmp_path / "source", **own, **{"stage2.epochs": 0}).folder.location
-    job = tiny_job(boxes, tmp_path / "run", **BOXES, **{"model.detector": "retinanet", "model.pretrained": source})
-    start, classifier = loop.Loop(job, Rank()).start, pacfno.load(source).backbone.state_dict()
+    plan = tiny_plan(boxes, tmp_path / "run", **BOXES, **{"model.detector": "retinanet", "model.pretrained": source})
+    start, classifier = trainer.Trainer(plan, Context()).start, pacfno.load(source).backbone.state_dict()
     assert start.new_head and not start.stale_statistics
     assert all(torch.equal(tensor, classifier[key]) for key, tensor in start.model.backbone.state_dict().items())
 
@@ -211,11 +216,11 @@ def test_boxes_stay_in_float32_under_autocast(detector):
     assert {tensor.dtype for tensor in (found["boxes"], *seen)} == {torch.float32}
 
 
-def scored(shards, shift, rank):
+def scored(shards, shift, context):
     """Answers with the training targets, moved to the right by a share of their width."""
-    scorer = AveragePrecision(rank)
-    for batch in ShardLoader(shards, "val", 3, [50], rank=rank.index, world_size=rank.count).epoch():
-        _, objects = Detection(rank).examples(batch, 50)
+    scorer = AveragePrecision(context)
+    for batch in ShardLoader(shards, "val", 3, [50], rank=context.rank, world_size=context.world_size).epoch():
+        _, objects = Detection(context).examples(batch, 50)
         for own in objects:
             own["boxes"][:, ::2] += shift * (own["boxes"][:, 2:3] - own["boxes"][:, :1])
             own["scores"] = torch.ones(len(own["labels"]))
@@ -265,7 +270,7 @@ def test_average_precision_is_that_of_pycocotools_on_the_original_files(real_dat
 )
 def test_parts_that_do_not_fit_are_refused_before_anything_is_written(request, tmp_path, data, changes, words):
     with pytest.raises((RunError, pacfno.ModelError), match=words):
-        tiny_job(request.getfixturevalue(data), tmp_path / "run", **changes)
+        tiny_plan(request.getfixturevalue(data), tmp_path / "run", **changes)
     assert not (tmp_path / "run").exists()
 
 

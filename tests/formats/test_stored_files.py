@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import pacfno
-from cluster import checkpoints, recipes
+from cluster.config import recipes
 from cluster.errors import RunError
-from cluster.run_folder import choose_folder, training_identity
+from cluster.runs.folder import choose_folder, training_identity
+from cluster.training import checkpoint as checkpoints
 from data_shards import ShardLoader, survey
 from data_shards.manifest import ShardSet
 from pacfno.saving import serialise
@@ -65,8 +66,8 @@ def test_a_model_gives_the_same_logits(expected):
 
 def test_a_checkpoint_resumes_to_the_same_model_on_the_same_samples(expected):
     Path("run/model.safetensors").unlink()
-    job = tiny_run(ShardSet("shards"), "run", **expected["keys"])
-    assert [line["sample_digest"] for line in job.folder.metrics()] == expected["digests"]
+    plan = tiny_run(ShardSet("shards"), "run", **expected["keys"])
+    assert [line["sample_digest"] for line in plan.folder.metrics()] == expected["digests"]
     assert pacfno.load("run")(PROBE)[0].tolist() == pytest.approx(expected["logits"], abs=1e-2)
 
 

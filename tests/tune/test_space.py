@@ -1,11 +1,11 @@
 import optuna
 import pytest
 
-from cluster import keys, recipes
+from cluster.config import keys, recipes
+from cluster.distributed.placement import Capacity
 from cluster.errors import RunError
-from cluster.placement import Capacity
-from cluster.run_folder import RunFolder
-from tests.making import put, tiny_job
+from cluster.runs.folder import RunFolder
+from tests.making import put, tiny_plan
 from tune import study
 from tune.search import Pruner, Search
 from tune.space import Space, build_distributions, default_ranges, read_ranges
@@ -121,9 +121,9 @@ def test_no_trial_starts_once_the_time_is_used(tmp_path):
 
 
 def test_rungs_lie_in_stage_2(shards, tmp_path):
-    job = tiny_job(shards, tmp_path, **{"stage1.epochs": 10})
-    assert rungs(job, job.config) == {63: 1, 66: 2}
-    assert not rungs(tiny_job(shards, tmp_path, **{"stage2.epochs": 0}), job.config)
+    plan = tiny_plan(shards, tmp_path, **{"stage1.epochs": 10})
+    assert rungs(plan, plan.config) == {63: 1, 66: 2}
+    assert not rungs(tiny_plan(shards, tmp_path, **{"stage2.epochs": 0}), plan.config)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from cluster import recipes
-from cluster.results import read_results
-from cluster.run_folder import RunFolder
-from cluster.stored_models import open_model
+from cluster.config import recipes
+from cluster.runs.folder import RunFolder
+from cluster.runs.models import open_model
+from cluster.runs.results import read_results
 from data_shards import storage
 from tests.cluster.test_on_ray import is_gone
 from tests.making import TINY, options, put

@@ -1,0 +1,73 @@
+"""Describe a data set, and draw a contact sheet of its views at each resolution."""
+
+from pydantic import Field
+
+from cluster.cli import console
+from cluster.cli.parser import Parser
+from cluster.config import keys
+from cluster.config.training import Resolution
+from cluster.errors import plain_errors
+from data_shards import storage, survey
+from data_shards.manifest import ShardSet
+from data_shards.prepare import open_data
+from pacfno.config import Section
+
+CLASSES_SHOWN = 20
+IMAGES_SHOWN = 8
+
+
+class Options(Section):
+    resolutions: tuple[Resolution, ...] = Field((32, 64, 128, 224), min_length=1)
+    """The contact sheet's columns."""
+    sheet: str | None = Field(None, pattern=r"\.png$")
+    """The contact sheet's PNG file; by default under PACFNO_STORAGE."""
+    verify: bool = False
+    """Read every byte of every shard, and check it."""
+
+
+def main(argv: list[str]) -> None:
+    with plain_errors():
+        parser = Parser("inspect", __doc__, Options)
+        parser.add_argument("data", metavar="DATA", help="a shard set, a source that `pacfno shard` reads, or demo")
+        named, values = parser.parse(argv)
+        options, shards = keys.build(Options, values), open_data(named.data, console.note)
+        if options.verify:
+            console.note(f"All {survey.verify(shards):,} samples match their checksums.")
+        _describe(shards)
+        _draw_sheet(shards, options)
+
+
+def _describe(shards: ShardSet) -> None:
+    from pacfno.labels import readable  # brings torch, which --help can do without
+
+    manifest, classes, labelled = shards.manifest, shards.classes, shards.kind != "boxes"
+    splits = {name: survey.describe(shards, name) for name in manifest.splits}
+    header = ["split", "samples", "shards", "MB", "short side (px, sampled)"]
+    rows = [
+        [name, f"{own.by_class.sum():,}", len(manifest.splits[name].shards), own.size / 1e6]
+        + ["{}–{}, median {}".format(*own.short_sides)]
+        + [(own.by_class > 0).sum(), f"{own.by_class.min()}–{own.by_class.max()}"] * labelled
+        for name, own in splits.items()
+    ]
+    title = f"{shards.location}: {shards.kind}, {len(classes):,} classes{', generated' * manifest.generated}"
+    console.show_table(title, header + ["classes present", "samples a class"] * labelled, rows)
+    if labelled and len(splits) <= 3:
+        rows = [
+            [" ".join(dict.fromkeys([name, readable(name)])), *(own.by_class[label] for own in splits.values())]
+            for label, name in enumerate(classes[:CLASSES_SHOWN])
+        ]
+        title = f"The first {CLASSES_SHOWN} classes" if len(classes) > CLASSES_SHOWN else "Classes"
+        console.show_table(title, ["class", *splits], rows)
+    if manifest.skipped:
+        console.note(f"Samples left out as unusable: {len(manifest.skipped)}. manifest.json lists them.")
+
+
+def _draw_sheet(shards: ShardSet, options: Options) -> None:
+    from cluster.report.pictures import contact_sheet
+    from data_shards import ShardLoader
+
+    name, split = next(iter(shards.manifest.splits.items()))
+    batch = next(ShardLoader(shards, name, min(IMAGES_SHOWN, split.count), options.resolutions).epoch())
+    sheet = storage.absolute(options.sheet or storage.home("sheets", f"{shards.identity}.png"))
+    storage.write(sheet, contact_sheet(shards, batch, options.resolutions).png)
+    console.note(f"Contact sheet of the {name} split: {sheet}")

@@ -1,0 +1,1 @@
+"""Configuration: the schemas, dotted keys, and reading recipes."""

@@ -1,0 +1,109 @@
+"""The one results format, for training and evaluation alike."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from cluster.runs.folder import RESULTS, RunFolder
+from data_shards import storage
+from data_shards.manifest import ShardSet
+
+FORMAT_VERSION = 1
+CONDITION = ("model", "resolution", "corruption", "severity", "attack")
+
+Row = dict[str, Any]
+
+
+class Score(NamedTuple):
+    samples: int
+    metrics: dict[str, Any]  # in percent
+
+
+def make_row(
+    model: str,
+    resolution: int,
+    score: Score,
+    corruption: str | None = None,
+    severity: int | None = None,
+    attack: str | None = None,
+) -> Row:
+    condition = dict(zip(CONDITION, (model, resolution, corruption, severity, attack), strict=True))
+    return {**condition, "count": score.samples, "metrics": score.metrics | {"relative": None}}
+
+
+def accuracy(count: int, top1: int, top5: int) -> Score:
+    """From numbers of hits."""
+    low, high = wilson_interval(top1, count)
+    metrics = {"top1": 100 * top1 / count, "top5": 100 * top5 / count, "relative": None}
+    return Score(count, metrics | {"top1_low": low, "top1_high": high})
+
+
+def headline_key(row: Row) -> str:
+    """The metric by which models are compared."""
+    return "ap" if "ap" in row["metrics"] else "top1"
+
+
+def headline(row: Row) -> float:
+    return float(row["metrics"][headline_key(row)])
+
+
+def headline_name(row: Row) -> str:
+    return {"ap": "AP", "top1": "Top-1"}[headline_key(row)]
+
+
+def wilson_interval(hits: int, count: int, z: float = 1.959964) -> tuple[float, float]:
+    """The 95% interval of an accuracy, in percent, for the sampling of the images alone."""
+    centre = (hits + z * z / 2) / (count + z * z)
+    reach = z * math.sqrt(hits * (count - hits) / count + z * z / 4) / (count + z * z)
+    return 100 * max(centre - reach, 0), 100 * min(centre + reach, 1)
+
+
+def is_clean(row: Row) -> bool:
+    return row["corruption"] is None and row["attack"] is None
+
+
+def set_relative(row: Row, reference: float | None) -> None:
+    """Relative accuracy is the headline over `reference`, the same model's clean one at its own size."""
+    row["metrics"]["relative"] = 100 * (headline(row) / reference) if reference else None
+
+
+def write_results(folder: RunFolder, results: dict[str, Any]) -> None:
+    rows = [
+        {**{key: value for key, value in row.items() if key != "metrics"}, **row["metrics"]} for row in results["rows"]
+    ]
+    storage.write(folder / "results.csv", to_csv(rows))
+    storage.write(folder / RESULTS, json.dumps({"format_version": FORMAT_VERSION, **results}, indent=1))
+
+
+def read_results(folder: RunFolder) -> dict[str, Any]:
+    return dict(json.loads(storage.read(folder / RESULTS)))
+
+
+def to_csv(rows: Iterable[Mapping[str, Any]]) -> str:
+    rows, text = list(rows), io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
+
+
+def describe_data(shards: ShardSet, name: str, split: str) -> dict[str, Any]:
+    """Names the data without its path, since results get published."""
+    manifest = shards.manifest
+    return {
+        "name": name.rstrip("/").rpartition("/")[2],
+        "identity": shards.identity,
+        "kind": shards.kind,
+        "split": split,
+        "classes": len(manifest.classes),
+        "generated": manifest.generated,
+        "skipped_images": len(manifest.skipped),
+    }

@@ -1,0 +1,169 @@
+"""One rank's model with all that updates it: DDP, the optimiser, the scaler and the moving average."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from timm.utils import ModelEmaV3
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
+
+from cluster.config.training import Config
+from cluster.distributed.context import Context
+from cluster.errors import RunError
+from cluster.tasks import create_task
+from cluster.training.batchnorm import allow_lone_samples, synchronise_norms
+from cluster.training.optimizer import create_optimizer, optimizer_tensors, restore_optimizer
+from cluster.training.schedule import Stage
+from data_shards.batches import Batch
+from data_shards.order import share
+from pacfno.model import Classifier, Model
+
+State = dict[str, dict[str, Tensor]]
+
+
+class Learner:
+    def __init__(
+        self, model: Model, new_head: bool, config: Config, context: Context, teacher: Model | None = None
+    ) -> None:
+        self.model, self.new_head, self.config, self.context = model.to(context.device), new_head, config, context
+        if config.sync_batchnorm and context.world_size > 1:
+            if context.device.type != "cuda":
+                raise RunError("sync_batchnorm works only on GPUs; turn it off, or use one worker")
+            synchronise_norms(model)
+        elif config.batch_size < 2 * context.world_size * config.optimizer.accumulate:
+            allow_lone_samples(model)
+        decay = config.optimizer.ema
+        self.average = ModelEmaV3(model, decay, use_warmup=True) if decay else None
+        self.task = create_task(model, teacher, config, context)
+        self.scaler = torch.amp.GradScaler(
+            context.device.type, enabled=context.dtype(config.precision) == torch.float16
+        )
+        if config.compile and context.device.type == "cuda" and not model.config.detector:
+            # A classifier's backbone always sees one size. The front sees many, and Inductor has no complex numbers.
+            model.backbone.compile(dynamic=False)
+
+    @property
+    def result(self) -> Model:
+        """The model that is validated and saved."""
+        return self.average.module if self.average else self.model
+
+    def measure_backbone_statistics(self, views: Iterable[Any]) -> None:
+        """For a converted backbone, whose stored statistics are those of other layers."""
+        model = self.model.eval()
+        self._measure(model.backbone, map(model.backbone_input, self._images(views)))
+        if self.average:
+            self.average.set(model)
+
+    def measure_front_statistics(self, views: Iterable[Tensor]) -> None:
+        """For the model that is about to be validated.
+
+        A small step in R moves the mean of a later block far, so running averages lag too much to be used.
+        """
+        model = self.result
+        if isinstance(model, Classifier) and model.config.front not in ("resize", "sr"):
+            self._measure(model.front, map(model.normalise, self._images(views)))
+
+    def _images(self, views: Iterable[Any]) -> Iterator[Any]:
+        return (self.context.images(view[part]) for view in views for part in self._passes(len(view)))
+
+    def _passes(self, samples: int) -> list[slice]:
+        count = min(self.config.optimizer.accumulate, samples)
+        parts = (share(range(samples), number, count) for number in range(count))
+        return [slice(part.start, part.stop) for part in parts]
+
+    @torch.no_grad()
+    def _measure(self, module: nn.Module, inputs: Iterable[Tensor]) -> None:
+        """Set the statistics of the norms in `module` to their mean over all ranks' `inputs`."""
+        with self.context.autocast(self.config.precision):
+            update_bn(inputs, module)
+        for buffer in module.buffers():
+            if buffer.is_floating_point():
+                buffer.copy_(self.context.sum(buffer) / self.context.world_size)
+
+    def begin(self, stage: Stage) -> None:
+        self.stage = stage
+        self.context.broadcast_buffers(self.model)
+        self.optimizer = create_optimizer(self.model, self.new_head, stage.config, self.config.optimizer)
+        self.parallel: DistributedDataParallel | None = None  # drops the last stage's hooks
+        if self.context.world_size > 1:
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.9 has no successor
+                self.parallel = DistributedDataParallel(
+                    self.model, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
+            if self.context.world_size > 2 and self.context.device.type == "cpu":
+                self.parallel.register_comm_hook(None, _mean_in_any_order)
+        self.train_mode()
+
+    def train_mode(self) -> None:
+        self.model.train()
+        if self.stage.frozen_statistics:
+            for module in self.model.backbone.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
+
+    def step(self, step: int, batch: Batch, resolution: int) -> Tensor:
+        """Learn from this rank's share of a batch. Gives its part of the batch's mean loss, on the device."""
+        config, context = self.config, self.context
+        # Dropout and mixup follow from the step, so that a checkpoint needs no generator's state.
+        torch.manual_seed(hash((config.seed, step, context.rank)))
+        examples, passes = self.task.examples(batch, resolution), self._passes(len(batch.indices))
+        total = torch.zeros((), device=context.device)
+        for part in passes:
+            with self.parallel.no_sync() if self.parallel and part != passes[-1] else nullcontext():
+                with context.autocast(config.precision):
+                    loss = self.task.loss(self.parallel or self.model, *(column[part] for column in examples))
+                loss = loss / config.batch_size
+                self.scaler.scale(loss * context.world_size).backward()  # DDP divides by the number of ranks
+            total += loss.detach()
+        self._update(step)
+        return total
+
+    def _update(self, step: int) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * self.stage.rate_factor(step)
+        if self.config.optimizer.clip:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if self.average:
+            self.average.update(self.model, step=step + 1)
+
+    def is_finite(self) -> Tensor:
+        tensors = [*self.model.state_dict().values(), *self.result.state_dict().values()]
+        return torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+
+    def state(self) -> State:
+        return {
+            "model": self.model.state_dict(),
+            "average": self.average.module.state_dict() if self.average else {},
+            "optimizer": optimizer_tensors(self.optimizer, self.model),
+            "scaler": {key: torch.tensor(value) for key, value in self.scaler.state_dict().items()},
+        }
+
+    def restore(self, state: State, stage: Stage) -> None:
+        """Go on from a `state` that was taken during `stage`, or at its end."""
+        self.model.load_state_dict(state["model"])
+        if self.average:
+            self.average.module.load_state_dict(state["average"])
+        if state.get("scaler"):
+            self.scaler.load_state_dict({key: value.item() for key, value in state["scaler"].items()})
+        self.begin(stage)
+        restore_optimizer(self.optimizer, self.model, state.get("optimizer", {}))
+
+
+def _mean_in_any_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups gradients after a process's first step, which changes the order of a sum of three or more.
+
+    Summed in float64 they round alike in any order, so a resumed run matches an unbroken one.
+    """
+    gradients = bucket.buffer()
+    total = dist.all_reduce(gradients.double(), async_op=True).get_future()
+    return total.then(lambda done: gradients.copy_(done.value()[0] / dist.get_world_size()))

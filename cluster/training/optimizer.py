@@ -1,0 +1,65 @@
+"""Which parameters learn in a stage, how fast, and under which optimiser."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from cluster.config.training import OptimizerConfig, StageConfig
+from pacfno import super_resolution
+from pacfno.model import Model
+
+
+def peak_rate(name: str, head: str | None, stage: StageConfig, config: OptimizerConfig) -> float:
+    """`head` names the model's head if that is new, and so learns with the front."""
+    if name.startswith(super_resolution.KEYS):
+        return 0
+    if name.startswith("front."):
+        return stage.lr * config.front_lr_scale * (config.spectral_lr_scale if name.endswith(".spectral") else 1)
+    if head and name.startswith(f"{head}."):
+        return stage.lr
+    return stage.lr if stage.backbone_lr is None else stage.backbone_lr
+
+
+def create_optimizer(
+    model: Model, new_head: bool, stage: StageConfig, config: OptimizerConfig
+) -> torch.optim.Optimizer:
+    """Each group's `peak_lr` is what the schedule scales. Parameters with a rate of 0 are frozen."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        rate = peak_rate(name, model.head if new_head else None, stage, config)
+        parameter.requires_grad_(rate > 0)
+        parameter.grad = None
+        # Apart from R, the front starts as the identity, which decay would wear away.
+        decays = name.endswith(".spectral") if name.startswith("front.") else parameter.ndim > 1 or config.decay_norms
+        if rate > 0:
+            groups[rate, config.weight_decay * decays].append(parameter)
+    listed = [{"params": group, "peak_lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()]
+    if config.name == "adamw":
+        return torch.optim.AdamW(listed, betas=(config.momentum, 0.999), fused=True)
+    optimizer = torch.optim.SGD(listed, momentum=config.momentum, fused=True)
+    if config.momentum:  # fused SGD would leave these uninitialised if fp16's scaler skips the first step
+        for parameter in (parameter for group in groups.values() for parameter in group):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def optimizer_tensors(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Tensor]:
+    """The optimiser's state under keys like "front.mix/exp_avg"."""
+    return {
+        f"{name}/{key}": value
+        for name, parameter in model.named_parameters()
+        for key, value in optimizer.state.get(parameter, {}).items()
+        if value is not None
+    }
+
+
+def restore_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    for path, value in tensors.items():
+        name, _, key = path.partition("/")
+        parameter = model.get_parameter(name)
+        # Fused kernels walk memory, so a moment needs its parameter's layout, and files hold them contiguous.
+        moment = key != "step"
+        optimizer.state[parameter][key] = (
+            torch.empty_like(parameter).copy_(value) if moment else value.to(parameter.device)
+        )

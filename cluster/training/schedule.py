@@ -1,0 +1,50 @@
+"""A run's stages as data for the loop. Lengths become steps here, once."""
+
+import math
+from dataclasses import dataclass
+
+from cluster.config.training import Config, StageConfig
+from cluster.errors import RunError
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    steps: range  # counted from the start of the run
+    resolutions: tuple[int, ...]  # one a step, in rotation
+    frozen_statistics: bool  # the backbone's norms use their stored statistics
+    config: StageConfig
+    steps_per_epoch: int
+
+    def resolution(self, step: int) -> int:
+        return self.resolutions[(step - self.steps.start) % len(self.resolutions)]
+
+    def rate_factor(self, step: int) -> float:
+        """The share of the peak learning rates that a step uses."""
+        done, length = step - self.steps.start, len(self.steps)
+        warmup = round(self.config.warmup * length)
+        if done < warmup:
+            return (done + 1) / (warmup + 1)
+        if self.config.decay == "step":
+            passed = sum(done >= epoch * self.steps_per_epoch for epoch in self.config.decay_at)
+            regular = int(done / (self.config.decay_every * self.steps_per_epoch))
+            return 0.1 ** (passed if self.config.decay_at else regular)
+        return (1 + math.cos(math.pi * (done - warmup) / (length - warmup))) / 2
+
+
+def all_resolutions(config: Config, size: int) -> tuple[int, ...]:
+    lower = {r for r in config.resolutions if r < size and config.model.kind != "voxels"}
+    return (*sorted(lower), size)
+
+
+def plan_stages(config: Config, size: int, steps_per_epoch: int) -> tuple[Stage, ...]:
+    """Stage 1 at the model's size, then stage 2 over all resolutions. A stage of 0 epochs is left out."""
+    stages, start = [], 0
+    for number, own, resolutions in ((1, config.stage1, (size,)), (2, config.stage2, all_resolutions(config, size))):
+        if own.epochs:
+            stop = start + max(round(own.epochs * steps_per_epoch), own.min_steps, 1)
+            stages.append(Stage(number, range(start, stop), resolutions, number == 2, own, steps_per_epoch))
+            start = stop
+    if not stages:
+        raise RunError("both stages have 0 epochs, so there is nothing to train; set stage1.epochs or stage2.epochs")
+    return tuple(stages)
