@@ -1,6 +1,6 @@
 """What a model is made of. Imports no torch, so that options are checked quickly."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
 
@@ -14,25 +14,10 @@ Kind = Literal["images", "voxels", "boxes"]
 VOXEL_BACKBONES = ("vgg9_3d", "resnet16_3d")
 
 
-def added(default: Any) -> Any:
-    """Declares a key that stored runs may lack. At its default it stays out of digests, so they are found again."""
-    return Field(default, json_schema_extra={"added": True})
-
-
 class Section(BaseModel):
     """A group of configuration keys: immutable, and strict about their names."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    def unused_additions(self) -> set[str]:
-        """The dotted names of the `added` keys that have their defaults."""
-        names = set()
-        for name, field in type(self).model_fields.items():
-            if isinstance(value := getattr(self, name), Section):
-                names |= {f"{name}.{key}" for key in value.unused_additions()}
-            elif field.json_schema_extra and value == field.default:
-                names.add(name)
-        return names
 
 
 class ModelConfig(Section):
@@ -48,20 +33,22 @@ class ModelConfig(Section):
     """PAC-FNO blocks in each branch (the paper's n)."""
     branches: PositiveInt = 2
     """Parallel PAC-FNO branches (the paper's m)."""
-    band: Band = added("all")
+    band: Band = "all"
     """The frequencies that PAC-FNO's R acts on: all, low or high."""
-    random_start: bool = added(False)
+    random_start: bool = False
     """Start a Fourier front at random, as the authors do, and not as bicubic enlargement."""
-    interpolation: Interpolation = added("bicubic")
+    interpolation: Interpolation = "bicubic"
     """How the resize and sr fronts enlarge: nearest, bilinear, bicubic or area."""
-    sr: tuple[str, ...] = added(())
+    sr: tuple[str, ...] = ()
     """For the sr front, a checkpoint that spandrel loads for each scale."""
     wavelet: str | None = None
     """Makes the backbone a WaveCNet: haar, ch2.2, db2, ..., or null for none."""
-    mode: Mode = added("low")
+    mode: Mode = "low"
     """What down-samples: the wavelet's low band, the average or concat of its bands, or, with no wavelet, blur."""
-    detector: Literal["faster_rcnn", "retinanet"] | None = added(None)
+    detector: Literal["faster_rcnn", "retinanet"] | None = None
     """Makes the model a detector: faster_rcnn or retinanet."""
+    task: str | None = None
+    """The task that trains and scores the model; by default the usual one for its kind of data."""
 
     @property
     def kind(self) -> Kind:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from pacfno.config import ModelConfig, Section, added
+from pacfno.config import ModelConfig, Section
 
 
 def _ordered(workers: Any) -> Any:
@@ -35,7 +35,7 @@ class StageConfig(Section):
     """cosine, to zero, or step."""
     decay_every: PositiveFloat = 30
     """Under step decay, the rates fall to a tenth after each so many epochs."""
-    decay_at: tuple[PositiveFloat, ...] = added(())
+    decay_at: tuple[PositiveFloat, ...] = ()
     """Or after these epochs."""
 
 
@@ -48,7 +48,7 @@ class OptimizerConfig(Section):
     """Applies to the backbone's weights and to the front's spectral weights."""
     decay_norms: bool = False
     """Decay the backbone's norms and biases too."""
-    front_lr_scale: PositiveFloat = added(1)
+    front_lr_scale: PositiveFloat = 1
     """The front learns at this times the stage's lr."""
     spectral_lr_scale: PositiveFloat = 1
     """The front's spectral weights, R, learn at this times the rest of it."""
@@ -106,7 +106,7 @@ class Config(Section):
     """Images in a step, over all workers."""
     resolutions: tuple[Resolution, ...] = (32, 64, 128)
     """Stage 2 trains at, and validation measures, those below the model's size, and that size."""
-    distill: NonNegativeFloat = added(0)
+    distill: NonNegativeFloat = 0
     """The weight, beside the labels' 1, of the original network's answer at full size, if it knows the classes."""
     precision: Precision = "auto"
     """auto, bf16, fp16 or fp32."""

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
 from cluster.config.training import LoaderConfig, Precision, Resolution, Seed, Workers
 from data_shards.sources.imagenet_c import CORRUPTIONS, SEVERITIES
-from pacfno.config import Interpolation, Section, added
+from pacfno.config import Interpolation, Section
 from pacfno.errors import suggestion
 from pacfno.wavelets.filters import filter_bank
 
@@ -59,9 +59,9 @@ class EvaluationConfig(Section):
     """The soft threshold on the high bands."""
     denoise_wavelet: str = "haar"
     """The denoising wavelet."""
-    interpolation: Interpolation | None = added(None)
+    interpolation: Interpolation | None = None
     """For models with the resize front, such as a backbone's name: nearest, bilinear, bicubic or area."""
-    sr: tuple[str, ...] = added(())
+    sr: tuple[str, ...] = ()
     """Put super-resolution before that front: a checkpoint that spandrel loads for each scale."""
     seed: Seed = 0
     """Decides the corruptions' and the attacks' noise."""

@@ -22,6 +22,9 @@ from data_shards.sources.imagenet_c import CORRUPTIONS, split_name
 from pacfno.model import Classifier, Model
 from pacfno.wavelets.denoise import WaveletDenoise
 
+# Other keys count only where they differ from their defaults, so that a new key changes no stored digest.
+ALWAYS_DIGESTED = {"backbone", "pretrained", "size", "front", "stages", "branches", "wavelet"}
+
 
 class EvaluatedModel(nn.Module):
     """A model made to choose among the data's classes, in the data's order."""
@@ -54,7 +57,8 @@ class EvaluatedModel(nn.Module):
 
     def digest(self) -> str:
         config = self.model.config
-        digest = hashlib.sha256(config.model_dump_json(exclude=config.unused_additions()).encode())
+        changed = set(config.model_dump(exclude_defaults=True))
+        digest = hashlib.sha256(config.model_dump_json(include=changed | ALWAYS_DIGESTED).encode())
         for tensor in self.model.state_dict().values():
             digest.update(tensor.contiguous().numpy().tobytes())
         return digest.hexdigest()[:16]

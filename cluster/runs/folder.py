@@ -78,8 +78,8 @@ def training_identity(config: Config, data_identity: str) -> dict[str, Any]:
 def choose_folder(config: Config | EvaluationConfig, kind: str, name: str, identity: Mapping[str, Any]) -> RunFolder:
     """`config.out`, or a folder under PACFNO_STORAGE that the same command finds again."""
     if (out := config.out) is None:
-        unused = config.unused_additions()
-        named = {key: value for key, value in identity.items() if key not in unused}
+        defaults = keys.values_of(type(config)())
+        named = {key: value for key, value in identity.items() if key not in defaults or value != defaults[key]}
         digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:8]
         out = storage.home(kind, f"{name.replace('/', '-')}-{digest}")
     location = storage.absolute(out)
