@@ -7,11 +7,11 @@ if __name__ == "__main__":
     # Run as a file, Python puts this folder on the path where the project's root belongs.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from cluster.cli import console
 from cluster.cli.parser import Parser
 from cluster.config import recipes
 from cluster.config.training import Config
 from cluster.errors import plain_errors
+from cluster.report import console
 from pacfno.cli import tune_gc
 
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from data_shards import storage
 from data_shards.errors import DataError
-from data_shards.manifest import FORMAT, MANIFEST, ShardSet
+from data_shards.manifest import FORMAT, MANIFEST, Kind, ShardSet
 from data_shards.sources import demo, foreign, layouts
 from data_shards.sources.source import Source, fingerprint
 
@@ -114,3 +114,12 @@ def _make(
         if source is None:
             return foreign.index_shards(found.shards, out, seed, skip_bad)
         return writer.write_shards(source, out, short_side, seed, skip_bad)
+
+
+def data_kind(data: str) -> Kind:
+    """What `open_data` would give, found without sharding anything."""
+    location = _locate(data)
+    if location != demo.NAME and _is_shard_set(location):
+        return ShardSet(location).kind
+    kinds: dict[str, Kind] = {"modelnet": "voxels", "coco": "boxes"}
+    return kinds.get(_find(location).layout, "images")

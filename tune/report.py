@@ -8,11 +8,10 @@ from typing import Any
 import optuna
 from optuna.distributions import CategoricalDistribution
 
-from cluster.cli import console
 from cluster.config import keys
 from cluster.config.training import Config
 from cluster.errors import RunError
-from cluster.report import tables
+from cluster.report import console, tables
 from cluster.report.document import Figure, canvas, render, styled, write_page
 from cluster.runs import results
 from cluster.runs.folder import CHECKPOINTS, MODEL, REPORT, RunFolder

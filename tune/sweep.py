@@ -9,11 +9,11 @@ if __name__ == "__main__":
 
 from pydantic import PositiveFloat, PositiveInt
 
-from cluster.cli import console
 from cluster.cli.parser import Parser
 from cluster.config import keys, recipes
 from cluster.config.training import Config
 from cluster.errors import plain_errors
+from cluster.report import console
 from pacfno.cli import tune_gc
 from pacfno.config import Section
 

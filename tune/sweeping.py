@@ -8,12 +8,12 @@ from typing import Any
 import ray
 from ray import tune
 
-from cluster.cli import console
 from cluster.config import keys
 from cluster.config.training import Config
 from cluster.distributed.placement import Capacity, Placement, place
 from cluster.distributed.ray.connection import connect
 from cluster.errors import RunError
+from cluster.report import console
 from cluster.runs.folder import RunFolder, choose_folder, training_identity
 from cluster.runs.models import starting_weights
 from cluster.training.plan import TrainingPlan, model_name, plan_training, with_absolute_paths

@@ -1,10 +1,10 @@
 """Write a model as ONNX, with normalisation inside, after running it in onnxruntime and comparing."""
 
-from cluster.cli import console
 from cluster.cli.parser import MODEL_HELP, Parser
 from cluster.config import keys
 from cluster.config.training import Resolution
 from cluster.errors import RunError, plain_errors
+from cluster.report import console
 from data_shards import storage
 from pacfno.config import Section
 

@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from cluster.cli import console
 from cluster.cli.parser import Parser
 from cluster.config import keys
 from cluster.config.training import Resolution
 from cluster.errors import plain_errors
+from cluster.report import console
 from data_shards import storage, survey
 from data_shards.manifest import ShardSet
 from data_shards.prepare import open_data

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from cluster.cli import console
 from cluster.cli.parser import MODEL_HELP, Parser
 from cluster.config import keys
 from cluster.config.training import Share
 from cluster.errors import RunError, plain_errors
+from cluster.report import console
 from data_shards import storage
 from pacfno.config import Section
 

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from cluster.cli import console
 from cluster.cli.parser import Parser
 from cluster.config import keys
 from cluster.config.training import Seed
 from cluster.errors import plain_errors
+from cluster.report import console
 from data_shards import prepare
 from data_shards.sources.layouts import LAYOUTS
 from pacfno.config import Section

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cluster.config.training import Precision
 
-# Plain data with a "kind". Context 0 sends them; `cluster.cli.console` shows them.
+# Plain data with a "kind". Context 0 sends them; `cluster.report.console` shows them.
 Event = dict[str, Any]
 
 CPU = torch.device("cpu")
@@ -28,6 +28,11 @@ class Context:
     cores: int = 1
     deliver: Callable[[Event], None] = lambda event: None
     preempted: Callable[[], bool] = lambda: False  # every rank must ask at once
+
+    @property
+    def compile_backend(self) -> str | None:
+        """Compiling pays only on a GPU."""
+        return "inductor" if self.device.type == "cuda" else None
 
     def send(self, kind: str, **fields: Any) -> None:
         if self.rank == 0:

@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from cluster.cli import console
 from cluster.distributed.context import Context, Event
 from cluster.distributed.placement import place
 from cluster.evaluation import evaluator
 from cluster.evaluation.config import EvaluationConfig
 from cluster.evaluation.plan import Plan, plan_evaluation
+from cluster.report import console
 from cluster.report.pages import write_evaluation_report
 from cluster.report.tables import evaluation_tables
 from cluster.runs import results

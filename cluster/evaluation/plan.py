@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cluster.cli import console
 from cluster.config import keys
 from cluster.errors import RunError
 from cluster.evaluation.config import OPERATIONAL, PAPER_RESOLUTIONS, EvaluationConfig
+from cluster.report import console
 from cluster.runs.folder import MODEL, RESULTS, RunFolder, choose_folder
 from cluster.runs.models import is_stored, open_model, open_upscalers
 from cluster.training.plan import check_kind

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cluster.distributed.context import Context
 from cluster.errors import RunError
-from cluster.tasks.drawing import with_boxes
+from cluster.report.drawing import with_boxes
 from data_shards import images, storage, voxels
 from data_shards.errors import DataError
 from data_shards.images import Picture

@@ -8,7 +8,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from cluster.report.document import Figure, canvas, render, styled
-from cluster.tasks.drawing import LEAST_SCORE, with_boxes
+from cluster.report.drawing import LEAST_SCORE, with_boxes
 from data_shards.batches import Batch
 from data_shards.manifest import ShardSet
 from pacfno.diagnostics import feature_maps, spectral_response

@@ -4,10 +4,10 @@ from collections.abc import Generator
 from contextlib import closing
 from functools import partial
 
-from cluster.cli import console
 from cluster.config.training import Config
 from cluster.distributed.context import Event
 from cluster.distributed.placement import Placement, place
+from cluster.report import console
 from cluster.report.tables import training_table
 from cluster.runs import folder as run_folder
 from cluster.runs import results
