@@ -10,7 +10,7 @@ from ray import tune
 
 from cluster.config import keys
 from cluster.config.training import Config
-from cluster.distributed.placement import Capacity, Placement, place
+from cluster.distributed.placement import fit_trials
 from cluster.distributed.ray.connection import connect
 from cluster.errors import RunError
 from cluster.report import console
@@ -27,7 +27,6 @@ from tune.space import WEIGHT_KEYS, Space, build_distributions, default_ranges, 
 from tune.trial import Shared, run_trial
 
 HOLDOUT = 0.1
-MOST_AT_ONCE = 16  # each trial has a driver and a controller on this node, together over a gigabyte
 
 TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -76,17 +75,6 @@ def sweep(
             )
     report.hand_back(folder, search.study, space, recipe)
     return folder
-
-
-def fit_trials(
-    capacity: Capacity, workers: int | tuple[int, int] | None, batch_size: int, trials: int | None
-) -> tuple[Placement, int]:
-    """What a trial reserves, and how many run at once."""
-    most = min(trials or MOST_AT_ONCE, MOST_AT_ONCE)
-    placement = place(capacity, workers or 1, batch_size, copies=most)
-    resource, amount = placement.resource, placement.amount
-    room = max(capacity.fitting(resource, amount), int(capacity.at_most.get(resource, 0) / amount))
-    return placement, max(1, min(most, room // placement.most))
 
 
 def _tune(search: Search, shared: Shared, at_once: int) -> None:

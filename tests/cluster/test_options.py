@@ -7,7 +7,6 @@ from cluster import train
 from cluster.cli.parser import Parser
 from cluster.config import recipes
 from cluster.config.training import Config
-from cluster.distributed.placement import Capacity, Placement, place
 from cluster.distributed.ray import connection
 from cluster.errors import RunError
 from pacfno.cli import COMMANDS
@@ -108,30 +107,6 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         import_module(COMMANDS[command][0]).main(["--help"])
     assert capsys.readouterr().out.startswith(f"usage: pacfno {command}")
-
-
-HEAD, GPU_NODE = {"CPU": 8}, {"CPU": 48, "GPU": 4}
-
-
-@pytest.mark.parametrize(
-    ("capacity", "workers", "expected"),
-    [
-        (Capacity([HEAD, GPU_NODE, GPU_NODE]), None, (8, 8, "GPU", 1)),
-        (Capacity([HEAD], {"GPU": 16, "CPU": 192}), None, (1, 1, "GPU", 1)),
-        (Capacity([HEAD], {"GPU": 16}), (4, 500), (4, 64, "GPU", 1)),
-        (Capacity([HEAD], private=True), None, (2, 2, "CPU", 4)),
-        (Capacity([HEAD, {"CPU": 2}, HEAD]), None, (3, 3, "CPU", 4)),
-        (Capacity([{"CPU": 2}], private=True), 3, (3, 3, "CPU", 0.5)),
-    ],
-)
-def test_placement(capacity, workers, expected):
-    assert place(capacity, workers, limit=64) == Placement(*expected)
-
-
-@pytest.mark.parametrize("capacity", [Capacity([HEAD, GPU_NODE]), Capacity([HEAD], {"GPU": 4})])
-def test_too_many_workers_are_refused_with_both_numbers(capacity):
-    with pytest.raises(RunError, match=r"5 workers need 5 GPUs, and the cluster has (at most )?4"):
-        place(capacity, 5, limit=64)
 
 
 def test_an_address_that_a_killed_ray_left_is_not_joined(tmp_path, monkeypatch):

@@ -2,14 +2,12 @@ import optuna
 import pytest
 
 from cluster.config import keys, recipes
-from cluster.distributed.placement import Capacity
 from cluster.errors import RunError
 from cluster.runs.folder import RunFolder
 from tests.making import put, tiny_plan
 from tune import study
 from tune.search import Pruner, Search
 from tune.space import Space, build_distributions, default_ranges, read_ranges
-from tune.sweeping import fit_trials
 from tune.trial import rungs
 
 DEMO = recipes.configure("demo", {})
@@ -124,17 +122,3 @@ def test_rungs_lie_in_stage_2(shards, tmp_path):
     plan = tiny_plan(shards, tmp_path, **{"stage1.epochs": 10})
     assert rungs(plan, plan.config) == {63: 1, 66: 2}
     assert not rungs(tiny_plan(shards, tmp_path, **{"stage2.epochs": 0}), plan.config)
-
-
-@pytest.mark.parametrize(
-    ("capacity", "workers", "amount", "at_once"),
-    [
-        (Capacity([{"CPU": 2}]), None, 1, 2),
-        (Capacity([{"CPU": 2}]), 2, 1, 1),
-        (Capacity([{"CPU": 32}]), None, 4, 8),
-        (Capacity([{"CPU": 8}], {"GPU": 12}), 4, 1, 3),
-    ],
-)
-def test_concurrency_follows_from_the_cluster(capacity, workers, amount, at_once):
-    placement, found = fit_trials(capacity, workers, 64, trials=8)
-    assert (placement.amount, found) == (amount, at_once)

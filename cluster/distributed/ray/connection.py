@@ -12,11 +12,10 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray._private.state import state
 from ray._private.utils import get_ray_address_file
 
 from cluster.distributed.placement import Capacity
-from cluster.distributed.ray import settings
+from cluster.distributed.ray import autoscaler, settings
 from cluster.errors import RunError
 from data_shards.parallel import usable_cores
 
@@ -54,7 +53,7 @@ def connect() -> Iterator[Capacity]:
                 f"cannot join the Ray cluster at {address} ({str(error).splitlines()[0]}); check RAY_ADDRESS"
             ) from None
         try:
-            yield _capacity(private=False)
+            yield autoscaler.capacity(private=False)
         finally:
             ray.shutdown()
         return
@@ -74,7 +73,7 @@ def connect() -> Iterator[Capacity]:
                     runtime_env={"env_vars": inherited},
                     **quiet,
                 )
-            yield _capacity(private=True)
+            yield autoscaler.capacity(private=True)
         finally:
             ray.shutdown()
 
@@ -100,11 +99,6 @@ def _beside_the_jobs(variables: dict[str, str]) -> dict[str, dict[str, str]]:
     """Ray refuses a variable that the job's own runtime environment also sets."""
     job = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
     return {"env_vars": {key: value for key, value in variables.items() if f'"{key}"' not in job}}
-
-
-def _capacity(private: bool) -> Capacity:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return Capacity(nodes, dict(state.get_max_resources_from_cluster_config() or {}), private)
 
 
 @contextmanager
