@@ -1,24 +1,29 @@
 """The model file: safetensors, with all that rebuilds the model in its metadata."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import safetensors.torch
 import torch
+from pydantic import BaseModel, Field, Json, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pacfno.config import ModelConfig
-from pacfno.creation import create_model
-from pacfno.errors import ModelError
+from pacfno.creation import create_model, weight_shapes
+from pacfno.errors import DamagedFile, ModelError
 from pacfno.model import Model
 
 MODEL_FILE = "model.safetensors"
 FORMAT = "pacfno-model"
 FORMAT_VERSION = 2
+CHECKSUM = "crc32"
+MAX_CLASSES = 2**20
+NEWER_KEYS = ("task",)  # stored only when set, since releases that lack a key refuse a file that has it
 
 
 class Stored(NamedTuple):
@@ -27,10 +32,39 @@ class Stored(NamedTuple):
     classes: tuple[str, ...]
 
 
-def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
-    """safetensors takes only contiguous tensors, and ours are channels-last."""
+class _Metadata(BaseModel):
+    format_version: int
+    config: Json[ModelConfig]
+    classes: Json[Annotated[list[str], Field(min_length=1, max_length=MAX_CLASSES, fail_fast=True)]]
+
+
+def serialise(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    """The content of a safetensors file, with a checksum of the tensors and the metadata."""
+    # safetensors takes only contiguous tensors, and ours are channels-last.
     plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    return safetensors.torch.save(plain, metadata)
+    return safetensors.torch.save(plain, {**metadata, CHECKSUM: _checksum(plain, metadata)})
+
+
+def deserialise(file: str | PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and metadata of a safetensors file, verified if it has a checksum. They outlive the file."""
+    try:
+        with safe_open(file, "pt") as opened:
+            metadata, keys = opened.metadata() or {}, opened.keys()
+            tensors = {key: opened.get_tensor(key).clone() for key in keys}
+    except SafetensorError:
+        raise DamagedFile(f"{file} is damaged: it is not a whole safetensors file; copy it again") from None
+    if (stored := metadata.pop(CHECKSUM, None)) is not None and stored != _checksum(tensors, metadata):
+        raise DamagedFile(f"{file} is damaged: its content does not match its checksum; copy it again")
+    return tensors, metadata
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    layout = {key: [str(tensor.dtype), *tensor.shape] for key, tensor in tensors.items()}
+    value = zlib.crc32(json.dumps([dict(metadata), layout], sort_keys=True).encode())
+    for key in sorted(tensors):
+        if tensors[key].numel():
+            value = zlib.crc32(tensors[key].flatten().view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
 
 
 def to_bytes(model: Model) -> bytes:
@@ -40,7 +74,7 @@ def to_bytes(model: Model) -> bytes:
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
-        "config": config.model_dump_json(),
+        "config": config.model_dump_json(exclude={key for key in NEWER_KEYS if getattr(config, key) is None}),
         "classes": json.dumps(model.classes),
     }
     return serialise(model.state_dict(), metadata)
@@ -57,20 +91,43 @@ def model_file(path: str | PathLike[str]) -> Path:
 
 def read(file: Path) -> Stored | None:
     """What a model file holds, or None if the file is not one."""
-    try:
-        with safe_open(file, "pt") as opened:
-            metadata = opened.metadata() or {}
-    except SafetensorError:
-        return None
+    metadata = _header(file)
     if metadata.get("format") != FORMAT:
         return None
-    if int(metadata["format_version"]) > FORMAT_VERSION:
+    version = metadata.get("format_version", "")[:9]
+    if version.isdecimal() and int(version) > FORMAT_VERSION:  # its checksum, too, may be of another kind
         raise ModelError(
-            f"{file} has model format {metadata['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade pacfno"
+            f"{file} has model format {version}, and this release reads up to {FORMAT_VERSION}; upgrade pacfno"
         )
-    config = ModelConfig.model_validate_json(metadata["config"])
-    return Stored(safetensors.torch.load_file(file), config, tuple(json.loads(metadata["classes"])))
+    tensors, metadata = deserialise(file)
+    try:
+        described = _Metadata.model_validate(metadata)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise ModelError(f"{file} has invalid metadata ({cause!r:.200}); copy it again, or upgrade pacfno") from None
+    stored = Stored(tensors, described.config, tuple(described.classes))
+    _check_shapes(file, stored)
+    return stored
+
+
+def _header(file: Path) -> dict[str, str]:
+    try:
+        with safe_open(file, "pt") as opened:
+            return opened.metadata() or {}
+    except SafetensorError:
+        return {}
+
+
+def _check_shapes(file: Path, stored: Stored) -> None:
+    """Before any weight is allocated, so that a small file cannot ask for a huge model."""
+    try:
+        shapes = weight_shapes(stored.config, stored.classes)
+    except (ModelError, AssertionError) as error:  # architectures assert what sizes they take
+        raise ModelError(f"{file} describes a model that cannot be built: {error}") from None
+    for key, shape in shapes.items():
+        if key not in stored.tensors or stored.tensors[key].shape != shape:
+            raise ModelError(f"{file} does not hold the model that it describes ({key} differs); copy it again")
 
 
 def load(path: str | PathLike[str]) -> Model:
@@ -81,5 +138,8 @@ def load(path: str | PathLike[str]) -> Model:
         raise ModelError(f"{file} is not a whole pacfno model; give a run folder or its {MODEL_FILE}")
     with torch.random.fork_rng(devices=[]):
         model = create_model(stored.config, stored.classes, stored.tensors)
-    model.load_state_dict(stored.tensors)
+    try:
+        model.load_state_dict(stored.tensors)
+    except RuntimeError:
+        raise ModelError(f"{file} does not hold the model that it describes; copy it again") from None
     return model.eval()
