@@ -1,17 +1,25 @@
 """What a model is made of. Imports no torch, so that options are checked quickly."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from pacfno.fronts import FRONTS, unused_options
 from pacfno.wavelets.filters import filter_bank
 
 Band = Literal["all", "low", "high"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "area"]
 Mode = Literal["low", "average", "concat", "blur"]
 Kind = Literal["images", "voxels", "boxes"]
+Name = Annotated[str, Field(max_length=200)]
+if TYPE_CHECKING:
+    FrontName = str
+else:
+    FrontName = Literal[*FRONTS]
 
 VOXEL_BACKBONES = ("vgg9_3d", "resnet16_3d")
+MAX_SIZE = 2048
+MAX_BLOCKS = 64  # of stages, and of branches
 
 
 class Section(BaseModel):
@@ -21,32 +29,31 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    backbone: str = "resnet18.tv_in1k"
+    backbone: Name = "resnet18.tv_in1k"
     """A timm name or torchvision/NAME; for voxels, vgg9_3d or resnet16_3d."""
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = True
-    """true (the published weights), false, a weights file or an earlier run."""
-    size: Annotated[int, Field(ge=8)] | None = None
-    """The side of the backbone's input, by default as published; for a detector the short side, by default 800."""
-    front: Literal["pacfno", "resize", "fno", "uno", "afno", "sr"] = "pacfno"
-    """What comes before the backbone: pacfno, resize, fno, uno, afno or sr."""
-    stages: PositiveInt = 1
+    """Initial weights: true (the published ones), false, a weights file or an earlier run."""
+    size: Annotated[int, Field(ge=8, le=MAX_SIZE)] | None = None
+    """Input size of the backbone, by default as published; for a detector the short side, by default 800."""
+    front: FrontName = Field(default="pacfno", description=f"The module before the backbone: {', '.join(FRONTS)}.")
+    stages: Annotated[int, Field(gt=0, le=MAX_BLOCKS)] = 1
     """PAC-FNO blocks in each branch (the paper's n)."""
-    branches: PositiveInt = 2
+    branches: Annotated[int, Field(gt=0, le=MAX_BLOCKS)] = 2
     """Parallel PAC-FNO branches (the paper's m)."""
     band: Band = "all"
-    """The frequencies that PAC-FNO's R acts on: all, low or high."""
+    """Frequency band of PAC-FNO's spectral weights: all, low or high."""
     random_start: bool = False
-    """Start a Fourier front at random, as the authors do, and not as bicubic enlargement."""
+    """Initialise a Fourier front randomly, as the authors do, instead of as bicubic upsampling."""
     interpolation: Interpolation = "bicubic"
-    """How the resize and sr fronts enlarge: nearest, bilinear, bicubic or area."""
+    """Upsampling mode of the resize and sr fronts: nearest, bilinear, bicubic or area."""
     sr: tuple[str, ...] = ()
-    """For the sr front, a checkpoint that spandrel loads for each scale."""
-    wavelet: str | None = None
-    """Makes the backbone a WaveCNet: haar, ch2.2, db2, ..., or null for none."""
+    """Super-resolution checkpoints for the sr front, one for each scale, in a format that spandrel loads."""
+    wavelet: Name | None = None
+    """Wavelet that makes the backbone a WaveCNet: haar, ch2.2, db2, ..., or null for none."""
     mode: Mode = "low"
-    """What down-samples: the wavelet's low band, the average or concat of its bands, or, with no wavelet, blur."""
+    """Downsampling: the wavelet's low band, the average or concat of its bands, or blur (BlurPool, no wavelet)."""
     detector: Literal["faster_rcnn", "retinanet"] | None = None
-    """Makes the model a detector: faster_rcnn or retinanet."""
+    """Detection head: faster_rcnn or retinanet."""
     task: str | None = None
     """The task that trains and scores the model; by default the usual one for its kind of data."""
 
@@ -59,6 +66,12 @@ class ModelConfig(Section):
     def down_sampling(self) -> tuple[str | None, Mode] | None:
         """The arguments of `to_wavecnet`, or None if the backbone stays as published."""
         return (self.wavelet, self.mode) if self.wavelet or self.mode == "blur" else None
+
+    @property
+    def ignored_keys(self) -> list[str]:
+        """Options that are set, and that the front does not read. No error, since a recipe may have set them."""
+        fields = type(self).model_fields
+        return [f"model.{key}" for key in unused_options(self.front) if getattr(self, key) != fields[key].default]
 
     @field_validator("wavelet")
     @classmethod

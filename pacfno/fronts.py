@@ -1,36 +1,40 @@
-"""Fronts: what takes a normalised image of any size to the backbone's size."""
+"""The table of fronts. A front maps a normalised image of any size to the backbone's size.
 
-from collections.abc import Callable
+The table names its modules and imports none, so that `--help` needs no torch.
+"""
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
 
-from pacfno.config import Interpolation, ModelConfig
-from pacfno.fourier import rivals
-from pacfno.fourier.pacfno import PACFNO
-from pacfno.fourier.resample import reduce_to
+if TYPE_CHECKING:
+    from torch import nn
 
-
-class Resize(nn.Module):
-    """Enlarges (B, 3, h, w) to (B, 3, size, size) by interpolation: the papers' baseline."""
-
-    def __init__(self, size: int, interpolation: Interpolation = "bicubic") -> None:
-        super().__init__()
-        self.size, self.interpolation = size, interpolation
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = reduce_to(x, self.size)
-        if x.shape[-2:] == (self.size, self.size):
-            return x
-        return F.interpolate(x, (self.size, self.size), mode=self.interpolation)
+    from pacfno.config import ModelConfig
 
 
-# `sr` is `resize` with networks put before it, by `Classifier.super_resolve`.
-FRONTS: dict[str, Callable[[int, ModelConfig], nn.Module]] = {
-    "pacfno": lambda size, config: PACFNO(size, config.stages, config.branches, config.band, not config.random_start),
-    "resize": lambda size, config: Resize(size, config.interpolation),
-    "sr": lambda size, config: Resize(size, config.interpolation),
-    "fno": lambda size, config: rivals.fno(size, not config.random_start),
-    "uno": lambda size, config: rivals.uno(size, not config.random_start),
-    "afno": lambda size, config: rivals.afno(size, not config.random_start),
+class Front(NamedTuple):
+    factory: str  # "module:name", called with the backbone's size, and with `options` as keywords
+    options: tuple[str, ...] = ()  # the keys of ModelConfig that it reads
+    trainable: bool = True
+    spectral: bool = False  # its `spectral_weights()` are a parameter group, with their own rate and with weight decay
+
+
+FRONTS = {
+    "pacfno": Front("pacfno.fourier.pacfno:create", ("stages", "branches", "band", "random_start"), spectral=True),
+    "resize": Front("pacfno.resize:Resize", ("interpolation",), trainable=False),
+    "fno": Front("pacfno.fourier.rivals:fno", ("random_start",), spectral=True),
+    "uno": Front("pacfno.fourier.rivals:uno", ("random_start",), spectral=True),
+    "afno": Front("pacfno.fourier.rivals:afno", ("random_start",)),
+    # `Classifier.super_resolve` puts the networks before it.
+    "sr": Front("pacfno.resize:Resize", ("interpolation",), trainable=False),
 }
+
+
+def create_front(size: int, config: "ModelConfig") -> "nn.Module":
+    front = FRONTS[config.front]
+    return resolve_name(front.factory)(size, **{key: getattr(config, key) for key in front.options})
+
+
+def unused_options(name: str) -> list[str]:
+    """The keys of ModelConfig that other fronts read, and this one does not."""
+    return sorted({key for front in FRONTS.values() for key in front.options} - set(FRONTS[name].options))

@@ -1,7 +1,7 @@
 """The assembled model: normalise, front, backbone."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,12 @@ from pacfno.backbones import create_backbone
 from pacfno.config import Interpolation, ModelConfig
 from pacfno.errors import ModelError
 from pacfno.fourier.resample import reduce_to
-from pacfno.fronts import FRONTS, Resize
+from pacfno.fronts import FRONTS, create_front
+from pacfno.resize import Resize
 from pacfno.super_resolution import SuperResolution
 from pacfno.wavelets.convert import to_wavecnet
+
+Group = Literal["frozen", "front", "spectral", "head", "backbone"]
 
 
 class Model(nn.Module):
@@ -39,6 +42,20 @@ class Model(nn.Module):
             if parameter.ndim in (4, 5):
                 parameter.data = channels_last(parameter.data)
 
+    @property
+    def trains_front(self) -> bool:
+        return FRONTS[self.config.front].trainable
+
+    def parameter_groups(self) -> dict[nn.Parameter, Group]:
+        """Every parameter's group, in the order of `parameters()`."""
+        front: Any = self.front
+        groups: dict[nn.Parameter, Group] = dict.fromkeys(self.parameters(), "backbone")
+        groups |= dict.fromkeys(self.get_submodule(self.head).parameters(), "head")
+        groups |= dict.fromkeys(front.parameters(), "front" if self.trains_front else "frozen")
+        if FRONTS[self.config.front].spectral:
+            groups |= dict.fromkeys(front.spectral_weights(), "spectral")
+        return groups
+
     def backbone_input(self, images: Any) -> Tensor:
         raise NotImplementedError
 
@@ -61,7 +78,7 @@ class Classifier(Model):
         super().__init__(config, classes, backbone.size, f"backbone.{backbone.head}")
         self.register_buffer("mean", torch.tensor(backbone.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(backbone.std).view(-1, 1, 1))
-        self.front = FRONTS[config.front](self.size, config) if config.kind == "images" else nn.Identity()
+        self.front = create_front(self.size, config) if config.kind == "images" else nn.Identity()
         self.backbone = backbone.network
         self.convert(config)
 

@@ -12,19 +12,10 @@ from cluster.config import keys
 from cluster.config.training import Config
 from cluster.errors import RunError
 from data_shards import storage
+from pacfno.fronts import FRONTS, unused_options
 
 WAVELETS = [None, "haar", "ch2.2", "ch3.3", "ch4.4", "ch5.5", "db2", "db3", "db4"]
-FIXED = ("data", "out", "workers", "holdout", "model.sr", "model.detector")  # all trials share these
-# Keys that do something only before certain fronts.
-FRONTS_OF = {
-    "model.stages": ("pacfno",),
-    "model.branches": ("pacfno",),
-    "model.band": ("pacfno",),
-    "model.random_start": ("pacfno", "fno", "uno", "afno"),
-    "model.interpolation": ("resize", "sr"),
-    "optimizer.front_lr_scale": ("pacfno", "fno", "uno", "afno"),
-    "optimizer.spectral_lr_scale": ("pacfno", "fno", "uno"),
-}
+FIXED = ("data", "out", "workers", "holdout", "model.sr", "model.detector", "model.task")  # shared by all trials
 WEIGHT_KEYS = ("model.backbone", "model.pretrained", "model.size")  # their weights are fetched in advance
 # Whether other keys matter depends on these, so they are drawn first.
 DECIDING = ("model.front", "stage1.epochs", "stage2.epochs", "stage1.backbone_lr", "stage2.backbone_lr")
@@ -67,11 +58,15 @@ class Space:
 
     def matters(self, key: str, values: Mapping[str, Any]) -> bool:
         section, _, name = key.partition(".")
-        has_front = values["model.front"] not in ("resize", "sr")
+        front = FRONTS[values["model.front"]]
         if section in ("stage1", "stage2") and name != "epochs":
-            sets_no_rate = name == "lr" and not (has_front or self.new_head or values[f"{section}.backbone_lr"] is None)
-            return bool(values[f"{section}.epochs"]) and not sets_no_rate
-        return key not in FRONTS_OF or values["model.front"] in FRONTS_OF[key]
+            uses_lr = front.trainable or self.new_head or values[f"{section}.backbone_lr"] is None
+            return bool(values[f"{section}.epochs"]) and (name != "lr" or uses_lr)
+        if section == "model":
+            return name not in unused_options(values["model.front"])
+        return {"optimizer.front_lr_scale": front.trainable, "optimizer.spectral_lr_scale": front.spectral}.get(
+            key, True
+        )
 
     def describe(self) -> dict[str, str]:
         return {f"space.{key}": optuna.distributions.distribution_to_json(d) for key, d in self.distributions.items()}

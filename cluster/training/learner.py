@@ -66,7 +66,7 @@ class Learner:
         A small step in R moves the mean of a later block far, so running averages lag too much to be used.
         """
         model = self.result
-        if isinstance(model, Classifier) and model.config.front not in ("resize", "sr"):
+        if isinstance(model, Classifier) and model.trains_front:
             self._measure(model.front, map(model.normalise, self._images(views)))
 
     def _images(self, views: Iterable[Any]) -> Iterator[Any]:

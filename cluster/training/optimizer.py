@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from cluster.config.training import OptimizerConfig, StageConfig
 from pacfno import super_resolution
-from pacfno.model import Model
+from pacfno.model import Group, Model
 
 
 def peak_rate(name: str, head: str | None, stage: StageConfig, config: OptimizerConfig) -> float:
@@ -21,17 +21,31 @@ def peak_rate(name: str, head: str | None, stage: StageConfig, config: Optimizer
     return stage.lr if stage.backbone_lr is None else stage.backbone_lr
 
 
+def peak_rates(model: Model, new_head: bool, stage: StageConfig, config: OptimizerConfig) -> dict[nn.Parameter, float]:
+    """Each parameter's peak learning rate. A head that came with the backbone's weights learns at their rate."""
+    backbone, front = stage.lr if stage.backbone_lr is None else stage.backbone_lr, stage.lr * config.front_lr_scale
+    rates: dict[Group, float] = {
+        "frozen": 0,
+        "front": front,
+        "spectral": front * config.spectral_lr_scale,
+        "head": stage.lr if new_head else backbone,
+        "backbone": backbone,
+    }
+    return {parameter: rates[group] for parameter, group in model.parameter_groups().items()}
+
+
 def create_optimizer(
     model: Model, new_head: bool, stage: StageConfig, config: OptimizerConfig
 ) -> torch.optim.Optimizer:
     """Each group's `peak_lr` is what the schedule scales. Parameters with a rate of 0 are frozen."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
-    for name, parameter in model.named_parameters():
-        rate = peak_rate(name, model.head if new_head else None, stage, config)
+    rates = peak_rates(model, new_head, stage, config)
+    for parameter, kind in model.parameter_groups().items():
+        rate = rates[parameter]
         parameter.requires_grad_(rate > 0)
         parameter.grad = None
-        # Apart from R, the front starts as the identity, which decay would wear away.
-        decays = name.endswith(".spectral") if name.startswith("front.") else parameter.ndim > 1 or config.decay_norms
+        # Apart from its spectral weights, the front starts as the identity, which decay would wear away.
+        decays = kind != "front" and (parameter.ndim > 1 or config.decay_norms)
         if rate > 0:
             groups[rate, config.weight_decay * decays].append(parameter)
     listed = [{"params": group, "peak_lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()]

@@ -16,6 +16,7 @@ from pacfno.fourier.resample import at_frequencies, bicubic, padded, recentred, 
 LIFT = 6.0
 # The low band is the frequencies below this on both axes, as many as FNO keeps.
 CUT_OFF = 12
+MAX_WEIGHTS = 2**28  # 1 GiB
 
 
 class Blocks(nn.Module):
@@ -93,6 +94,11 @@ class PACFNO(nn.Module):
         super().__init__()
         if min(size, stages, branches) < 1:
             raise ModelError(f"size, stages and branches must be positive, not {size}, {stages}, {branches}")
+        if (weights := 18 * stages * branches * size * (size // 2 + 1)) > MAX_WEIGHTS:
+            raise ModelError(
+                f"PAC-FNO would have {weights:,} weights, over the limit of {MAX_WEIGHTS:,}; "
+                "lower model.size, model.stages or model.branches"
+            )
         self.size = size
         blocks = [Blocks(size, branches, band) for _ in range(stages)]
         self.blocks = nn.Sequential(*blocks)
@@ -102,6 +108,9 @@ class PACFNO(nn.Module):
             _start_as_identity([block.norm for block in blocks], self.mix, self.norm)
         else:
             _start_at_random(blocks, self.mix)
+
+    def spectral_weights(self) -> list[nn.Parameter]:
+        return [block.spectral for block in self.blocks if isinstance(block, Blocks)]
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4 or x.shape[1] != 3:
@@ -114,6 +123,10 @@ class PACFNO(nn.Module):
                 h = block(h.to(exact))
             mixed = torch.bmm(self.mix.expand(h.shape[0], -1, -1), h.flatten(2))
             return self.norm(mixed.unflatten(2, (self.size, self.size)))
+
+
+def create(size: int, stages: int, branches: int, band: Band, random_start: bool) -> PACFNO:
+    return PACFNO(size, stages, branches, band, identity=not random_start)
 
 
 def _start_at_random(blocks: list[Blocks], mix: Tensor) -> None:

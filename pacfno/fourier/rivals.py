@@ -98,6 +98,9 @@ class Operator(nn.Module):
         assert self.norm.running_var is not None
         self.norm.running_var.fill_(1 - self.norm.eps)
 
+    def spectral_weights(self) -> list[nn.Parameter]:
+        return [layer.spectral for layer in self.layers if isinstance(layer, FourierLayer)]
+
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             x = reduce_to(x.to(self.norm.weight.dtype), self.size)
@@ -129,16 +132,19 @@ class UShaped(Operator):
         return h
 
 
-def fno(size: int, identity: bool = True, width: int = 32) -> Operator:
+def fno(size: int, random_start: bool = False, width: int = 32) -> Operator:
+    identity = not random_start
     return Operator(size, width, [FourierLayer(width, width, MODES, identity) for _ in range(4)], identity)
 
 
-def uno(size: int, identity: bool = True, width: int = 16) -> Operator:
+def uno(size: int, random_start: bool = False, width: int = 16) -> Operator:
+    identity = not random_start
     # (inputs, outputs) in units of `width`, and modes. The carriers go by the outer skip connection.
     inner = [(1, 2, MODES), (2, 4, MODES // 2), (4, 2, MODES // 2), (4, 1, MODES)]
     layers = [FourierLayer(inputs * width, outputs * width, modes, False) for inputs, outputs, modes in inner]
     return UShaped(size, width, [*layers, FourierLayer(2 * width, width, MODES, identity)], identity)
 
 
-def afno(size: int, identity: bool = True, width: int = 32) -> Operator:
+def afno(size: int, random_start: bool = False, width: int = 32) -> Operator:
+    identity = not random_start
     return Operator(size, width, [AdaptiveLayer(size, width, identity) for _ in range(2)], identity)

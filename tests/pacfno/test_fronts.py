@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from pacfno import PACFNO, ModelError
 from pacfno.config import ModelConfig
 from pacfno.fourier import rivals
 from pacfno.fourier.resample import from_low_modes, low_modes
-from pacfno.fronts import FRONTS
+from pacfno.fronts import create_front
 from pacfno.model import Classifier
 from pacfno.saving import to_bytes
 from tests.making import put
@@ -20,7 +22,7 @@ RIVALS = ["fno", "uno", "afno"]
 
 def front(name, size=32, **options):
     torch.manual_seed(0)
-    return FRONTS[name](size, ModelConfig(front=name, **options))
+    return create_front(size, ModelConfig(front=name, **options))
 
 
 def wave(height, width, down, across):
@@ -138,3 +140,55 @@ def test_a_bfloat16_model_takes_a_large_image(name):
     images = torch.rand(2, 3, 90, 70)
     expected = model(images)
     torch.testing.assert_close(model.bfloat16()(images.bfloat16()).float(), expected, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize(("name", "spectral"), [("pacfno", 1), ("fno", 4), ("uno", 5), ("afno", 0)])
+def test_a_front_names_its_parameter_groups(name, spectral):
+    model = Classifier(ModelConfig(backbone="test_resnet", size=32, front=name), "ab")
+    groups = model.parameter_groups()
+    named = {key: groups[parameter] for key, parameter in model.named_parameters()}
+    assert [key.rpartition(".")[2] for key, group in named.items() if group == "spectral"] == ["spectral"] * spectral
+    assert all(key.startswith("front.") == (group in ("front", "spectral")) for key, group in named.items())
+    assert [key for key, group in named.items() if group == "head"] == ["backbone.fc.weight", "backbone.fc.bias"]
+
+
+def test_options_that_the_front_ignores_are_named():
+    assert ModelConfig(front="fno", stages=2, random_start=True).ignored_keys == ["model.stages"]
+    assert ModelConfig(stages=2, interpolation="area").ignored_keys == ["model.interpolation"]
+    assert ModelConfig(front="resize").ignored_keys == []
+
+
+NEW_FRONT = """
+from torch import nn
+
+def create(size, stages):
+    return nn.Sequential(nn.Upsample(size), *(nn.Conv2d(3, 3, 1) for _ in range(stages)))
+"""
+USE_OF_NEW_FRONT = """
+import sys
+from pacfno.fronts import FRONTS, Front
+FRONTS["learned"] = Front("learned:create", ("stages",))
+
+from cluster.config import keys, recipes
+from tune.space import Space
+config = recipes.configure("demo", {"model.front": "learned", "model.stages": 3})
+assert "learned" in dict(keys.fields(type(config)))["model.front"].description and "torch" not in sys.modules
+tried = ["model.stages", "model.branches", "optimizer.front_lr_scale", "optimizer.spectral_lr_scale"]
+assert [Space({}, {}).matters(key, keys.values_of(config)) for key in tried] == [True, False, True, False]
+
+import pathlib, torch, pacfno
+from cluster.training.optimizer import peak_rates
+from pacfno.creation import create_model
+from pacfno.saving import to_bytes
+model, x = create_model(config.model, "ab").eval(), torch.rand(1, 3, 9, 9)
+rates = peak_rates(model, False, config.stage2, config.optimizer)
+assert [rates[parameter] for parameter in model.front.parameters()] == [config.stage2.lr] * 6
+pathlib.Path("model.safetensors").write_bytes(to_bytes(model))
+assert torch.equal(pacfno.load(".")(x), model(x))
+"""
+
+
+def test_a_new_front_takes_one_file_and_one_line(tmp_path):
+    put(tmp_path / "learned.py", NEW_FRONT)
+    code = f"import sys; sys.path += {sys.path!r}\n{USE_OF_NEW_FRONT}"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
