@@ -3,9 +3,13 @@
 Ray's API tells neither, and `ray status` names a failed launch without its cause.
 """
 
+import logging
 import os
 import re
+import time
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +22,13 @@ CLUSTER_CONFIG = "~/ray_bootstrap_config.yaml"  # the cluster file, as `ray up` 
 HEAD_RESOURCE = "node:__internal_head__"
 TAIL_BYTES = 2**20
 READ_SECONDS = 120
+RECENT_SECONDS = 300  # for so long a failed launch is reported, and its node type is put last
 
-LAUNCH = re.compile(r"Launched \d+ nodes of type|Failed to launch (?:\d+ nodes of type )?(?P<type>\S+): (?P<cause>.+)")
+LOG_LINE = re.compile(r"^(\d{4}-\d\d-\d\d [\d:,]+)\s.*? -- (.*)", re.MULTILINE)
+LAUNCH = re.compile(
+    r"(?:Launched|Failed to launch) \d+ node\S* of type (?P<type>\S+?)[.:](?: (?:Node Launch Exception )?(?P<why>.+))?$"
+)
+SETUP_FAILURE = "Ray installation failed on instance"
 CURES = {  # by EC2's error codes
     "MaxSpotInstanceCountExceeded|VcpuLimitExceeded|InstanceLimitExceeded": (
         "Raise the account's vCPU quota for this instance family, in AWS Service Quotas"
@@ -29,6 +38,13 @@ CURES = {  # by EC2's error codes
     ),
     "UnauthorizedOperation|AccessDenied|AuthFailure": "Deploy ray_cluster_iam.yaml again, for the head's rights",
 }
+
+
+@dataclass(frozen=True)
+class Launch:
+    time: float
+    node_type: str
+    failure: str | None
 
 
 def capacity(private: bool) -> Capacity:
@@ -63,13 +79,31 @@ def waiting_message(placement: Placement) -> str:
 
 
 def launch_failure(log: str) -> str | None:
-    """The cause and the cure, if the last launch in the autoscaler's log failed."""
-    launches = list(LAUNCH.finditer(log))
-    if not launches or not (cause := launches[-1]["cause"]):
-        return None
-    cause = cause.removeprefix("Node Launch Exception ").rstrip(". ")
-    cure = next((cure for codes, cure in CURES.items() if re.search(codes, cause)), "`ray monitor` shows its log")
-    return f"The autoscaler could not launch a node of type {launches[-1]['type']}: {cause}. {cure}."
+    """The cause and the cure, if the autoscaler's last launch failed, or a node's set-up did."""
+    launches = recent_launches(log)
+    if launches and (cause := launches[-1].failure):
+        cure = next((cure for codes, cure in CURES.items() if re.search(codes, cause)), "`ray monitor` shows its log")
+        return f"The autoscaler could not launch a node of type {launches[-1].node_type}: {cause.rstrip('. ')}. {cure}."
+    if any(text.startswith(SETUP_FAILURE) for _, text in _recent_lines(log)):
+        return "A new node's set-up commands failed, and are being retried; `ray monitor` shows their output."
+    return None
+
+
+def recent_launches(log: str) -> list[Launch]:
+    """Oldest first."""
+    matches = [(when, LAUNCH.search(text)) for when, text in _recent_lines(log)]
+    return [Launch(when, match["type"], match["why"]) for when, match in matches if match]
+
+
+def _recent_lines(log: str) -> list[tuple[float, str]]:
+    lines = [(datetime.fromisoformat(stamp).timestamp(), text) for stamp, text in LOG_LINE.findall(log)]
+    return [(when, text) for when, text in lines if when > time.time() - RECENT_SECONDS]
+
+
+def own_node_id(address: str) -> str:
+    """Joins only for a moment: a node with a driver on it is never idle, and so never released."""
+    with ray.init(address, logging_level=logging.ERROR, log_to_driver=False):
+        return ray.get_runtime_context().get_node_id()
 
 
 def _live_nodes() -> list[dict[str, Any]]:
@@ -78,15 +112,15 @@ def _live_nodes() -> list[dict[str, Any]]:
     return sorted(alive, key=lambda node: HEAD_RESOURCE not in node["Resources"])
 
 
+def tail(path: str) -> str:
+    """The end of a file; empty if there is no such file."""
+    with suppress(FileNotFoundError, PermissionError), Path(path).expanduser().open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+        return file.read().decode(errors="replace")
+    return ""
+
+
 def _read_on_head(path: str) -> str:
-    """The end of a file on the head; empty if there is no such file."""
-
-    def read() -> str:  # local, so that Ray sends its code and the head need not import this package
-        with suppress(FileNotFoundError, PermissionError), Path(path).expanduser().open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-            return file.read().decode(errors="replace")
-        return ""
-
     if _live_nodes()[0]["NodeID"] == ray.get_runtime_context().get_node_id():
-        return read()
-    return ray.get(ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})(read).remote(), timeout=READ_SECONDS)
+        return tail(path)
+    return ray.get(ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})(tail).remote(path), timeout=READ_SECONDS)
