@@ -54,7 +54,7 @@ Resources:
                 Resource: "*"
                 Condition: {StringEquals: {"iam:AWSServiceName": spot.amazonaws.com}}
               - Effect: Allow  # to resolve the image
-                Action: [ssm:GetParameters]
+                Action: [ssm:GetParameter, ssm:GetParameters]
                 Resource: {"Fn::Sub": "arn:${AWS::Partition}:ssm:*::parameter/aws/service/deeplearning/*"}
 
   WorkerProfile:
