@@ -40,10 +40,11 @@ def share(whole: range, part: int, parts: int) -> range:
 
 
 def hold_out(labels: np.ndarray, fraction: float, most_per_class: int = 50) -> np.ndarray:
-    """A mask of the last `fraction` of each class. A class of two or more is on both sides."""
+    """A mask of the last `fraction` of each class. A class of two or more is on both sides. Label -1 is no class."""
+    labelled, labels = labels >= 0, labels + 1
     by_class = np.argsort(labels, kind="stable")
     counts = np.bincount(labels)
     held = np.minimum(np.clip(np.round(counts * fraction), 1, most_per_class), counts - 1)
     mask = np.empty(len(labels), dtype=bool)
     mask[by_class] = np.arange(len(labels)) >= np.repeat(np.cumsum(counts) - held, counts)
-    return mask
+    return mask & labelled

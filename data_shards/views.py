@@ -15,7 +15,8 @@ from torch import Tensor
 from data_shards.images import Picture
 
 CROP_FRACTION = 0.875
-LONG_SIDE = 1333 / 800  # the most that a scene's long side is, over its resolution
+LONG_SIDE = 1333 / 800  # the most that a detection view's long side is, over its resolution
+THIN = 32  # an image with a greater aspect ratio is never enlarged whole
 
 Policy = Literal["imagenet", "rand", "trivial"]
 
@@ -46,7 +47,21 @@ def centre_view(image: Tensor, resolution: int) -> Tensor:
     """The evaluation protocol: the short side goes to int(r / 0.875), and the centre r×r is kept."""
     height, width = image.shape[1:]
     short, shortest = int(resolution / CROP_FRACTION), min(height, width)
-    return centre_crop(resize(image, short * height // shortest, short * width // shortest), resolution)
+    size = (short * height // shortest, short * width // shortest)
+    if short > shortest and max(height, width) > THIN * shortest:
+        return _enlarged_centre(image, size, resolution)
+    return centre_crop(resize(image, *size), resolution)
+
+
+def _enlarged_centre(image: Tensor, size: tuple[int, int], side: int) -> Tensor:
+    """The centre crop of a bilinear enlargement to `size`, computing only the pixels that are kept."""
+    for axis in sorted((1, 2), key=lambda axis: -image.shape[axis]):
+        length, enlarged = image.shape[axis], size[axis - 1]
+        kept = torch.arange(side, dtype=torch.float64) + round((enlarged - side) / 2)
+        source = ((kept + 0.5) * length / enlarged - 0.5).clamp(0, length - 1)
+        before, after = (image.index_select(axis, at.long()).float() for at in (source.floor(), source.ceil()))
+        image = before.lerp(after, source.frac().float().view(-1, *[1] * (2 - axis)))
+    return image.round().to(torch.uint8)
 
 
 def centre_crop(image: Tensor, side: int) -> Tensor:
