@@ -1,14 +1,19 @@
-"""A batch, and its assembly from examples or from other batches."""
+"""A batch, and its assembly from examples.
 
-from collections.abc import Iterable, Sequence
+Views are packed into a block of bytes for each key, with a row for each sample and its channels interleaved.
+Several processes can so fill one batch, each its own rows.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Keyed = tuple[dict[Any, Tensor], Any]  # a sample's views by their keys, and its target
+Example = tuple[dict[Any, Tensor], Any]  # a sample's uint8 views by their keys, and its target
+Shape = tuple[int, ...]
 
 
 @dataclass
@@ -23,40 +28,61 @@ class Batch:
         return Batch({key: self.views[key]}, self.targets, self.indices)
 
 
-def stacked(examples: Iterable[Keyed], positions: Sequence[int]) -> Batch:
-    """Each view is copied as it comes, so that the decoded images are not all held at once."""
-    arrays: dict[Any, np.ndarray] = {}
-    targets = []
+class Piece(NamedTuple):
+    """All but the pixels of some consecutive rows of a batch."""
+
+    first_row: int
+    row_bytes: dict[Any, int]
+    shapes: dict[Any, list[Shape]]
+    targets: list[Any]
+    positions: list[int]
+
+
+class Collation(NamedTuple):
+    row_bytes: Callable[[Any, Shape], int]  # from a key and the shape of any one of its views
+    views: Callable[[Tensor, list[Shape]], Any]  # from a block (B, row bytes)
+    targets: Callable[[list[Any]], Any]
+
+
+def pack(
+    examples: Iterable[Example],
+    first_row: int,
+    positions: list[int],
+    collation: Collation,
+    allocate: Callable[[dict[Any, int]], dict[Any, np.ndarray]],
+) -> Piece:
+    """Copy each view, as it comes, into the blocks (len(positions), row bytes) that `allocate(row_bytes)` gives."""
+    piece = Piece(first_row, {}, {}, [], positions)
     for row, (views, target) in enumerate(examples):
-        targets.append(target)
+        if not row:
+            piece.row_bytes.update({key: collation.row_bytes(key, view.shape) for key, view in views.items()})
+            blocks = allocate(piece.row_bytes)
+        piece.targets.append(target)
         for key, view in views.items():
             pixels = view.movedim(0, -1).numpy()
-            if not row:
-                arrays[key] = np.empty((len(positions), *pixels.shape), dtype=np.uint8)
-            arrays[key][row] = pixels
-    tensors = {key: torch.from_numpy(array).movedim(-1, 1) for key, array in arrays.items()}
-    return Batch(tensors, torch.tensor(targets), torch.tensor(positions))
+            blocks[key][row, : pixels.size].reshape(pixels.shape)[...] = pixels
+            piece.shapes.setdefault(key, []).append(pixels.shape)
+    return piece
 
 
-def listed(examples: Iterable[Keyed], positions: Sequence[int]) -> Batch:
-    views, targets = zip(*examples, strict=True)
-    return Batch({key: [own[key] for own in views] for key in views[0]}, list(targets), torch.tensor(positions))
-
-
-def join(pieces: list[Batch], pin_memory: bool) -> Batch:
-    if len(pieces) == 1 and not pin_memory:
-        return pieces[0]
-
-    def joined(parts: list[Any]) -> Any:
-        if isinstance(parts[0], list):
-            return [item for part in parts for item in part]
-        layout = torch.channels_last if parts[0].ndim == 4 else torch.contiguous_format
-        shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        whole = torch.empty(shape, dtype=parts[0].dtype, memory_format=layout, pin_memory=pin_memory)
-        return torch.cat(parts, out=whole)
-
+def collate(blocks: dict[Any, Tensor], pieces: Sequence[Piece], collation: Collation) -> Batch:
+    """The batch whose views lie in `blocks`. No pixel is copied."""
+    pieces = sorted(pieces, key=lambda piece: piece.first_row)
     return Batch(
-        {key: joined([piece.views[key] for piece in pieces]) for key in pieces[0].views},
-        joined([piece.targets for piece in pieces]),
-        joined([piece.indices for piece in pieces]),
+        {
+            key: collation.views(block, [shape for piece in pieces for shape in piece.shapes[key]])
+            for key, block in blocks.items()
+        },
+        collation.targets([target for piece in pieces for target in piece.targets]),
+        torch.tensor([position for piece in pieces for position in piece.positions]),
     )
+
+
+def stacked(block: Tensor, shapes: list[Shape]) -> Tensor:
+    if len(set(shapes)) > 1:
+        raise ValueError(f"views of different shapes cannot be stacked: {sorted(set(shapes))}")
+    return block.view(len(block), *shapes[0]).movedim(-1, 1)
+
+
+def listed(block: Tensor, shapes: list[Shape]) -> list[Tensor]:
+    return [row[: np.prod(shape)].view(shape).movedim(-1, 0) for row, shape in zip(block, shapes, strict=True)]

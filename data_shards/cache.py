@@ -4,6 +4,7 @@ Every epoch reads in a new order, so evicting a chunk for another gains nothing.
 keeps a fixed part of the set, the first that fits the limit, and processes need not coordinate.
 """
 
+import os
 import shutil
 import threading
 from contextlib import suppress
@@ -16,6 +17,14 @@ from data_shards.manifest import ShardSet
 CHUNK_BYTES = 2 << 20
 
 _fetching = [threading.Lock() for _ in range(257)]  # so that a process's threads fetch a chunk once
+
+
+def _renew_locks() -> None:
+    """A lock that another thread held during a fork would never be released in the child."""
+    _fetching[:] = [threading.Lock() for _ in _fetching]
+
+
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 class NodeCache:

@@ -1,19 +1,22 @@
-"""How a sample of each kind of data becomes its views and its target."""
+"""How a sample of each kind of data becomes its views and its target, and how those are collated."""
 
 import json
+import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from data_shards import voxels
+from data_shards.batches import Collation, Shape, listed, stacked
 from data_shards.images import Picture
 from data_shards.reader import Sample
-from data_shards.views import Augmentation, as_tensor, evaluation_views, scene_views, training_views
+from data_shards.views import LONG_SIDE, Augmentation, as_tensor, evaluation_views, scene_views, training_views
 
-Example = tuple[list[Tensor], Any]  # a uint8 view for each resolution, and the target
+Decoded = tuple[list[Tensor], Any]  # a uint8 view for each resolution, and the target
 
 
 class Draw(NamedTuple):
@@ -28,14 +31,14 @@ class Draw(NamedTuple):
         return self.augmentation.flip and random.Random(self.seed).random() < 0.5
 
 
-def image(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Example:
+def image_sample(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Decoded:
     picture = Picture(sample.image)
     if draw:
         return training_views(picture, resolutions, draw.largest, draw.augmentation, draw.seed), sample.label
     return evaluation_views(picture, resolutions, cropped), sample.label
 
 
-def solid(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Example:
+def voxel_sample(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Decoded:
     """A grid has one resolution, whichever is asked for."""
     view = grid_view(voxels.decode(sample.image))
     return [view.flip(1) if draw and draw.flips else view] * len(resolutions), sample.label
@@ -46,7 +49,7 @@ def grid_view(grid: Any) -> Tensor:
     return torch.from_numpy(grid)[None].to(torch.uint8) * 255
 
 
-def scene(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Example:
+def detection_sample(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Decoded:
     """The whole image. Its boxes are (left, top, right, bottom) as shares of its sides, so they fit every view."""
     annotation = json.loads(sample.annotation)
     size = torch.tensor([annotation["width"], annotation["height"]])
@@ -55,17 +58,36 @@ def scene(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped
     views = scene_views(as_tensor(Picture(sample.image).pixels()), resolutions)
     if draw and draw.flips:
         views, boxes[:, [0, 2]] = [view.flip(2) for view in views], 1 - boxes[:, [2, 0]]
-    return views, {
-        "boxes": boxes,
-        "labels": torch.tensor(annotation["labels"], dtype=torch.int64),
-        "crowd": torch.tensor(annotation["crowd"], dtype=torch.bool),
-        "areas": torch.tensor(annotation["areas"], dtype=torch.float64),
-        "size": size,
+    return views, {  # arrays, which pass between processes far faster than tensors
+        "boxes": boxes.numpy(),
+        "labels": np.array(annotation["labels"], dtype=np.int64),
+        "crowd": np.array(annotation["crowd"], dtype=bool),
+        "areas": np.array(annotation["areas"], dtype=np.float64),
+        "size": size.numpy(),
     }
 
 
-EXAMPLES: dict[str, Callable[[Sample, Sequence[int], Draw | None, bool], Example]] = {
-    "images": image,
-    "voxels": solid,
-    "boxes": scene,
+def _largest_detection_view(resolution: int, shape: Shape) -> int:
+    return 3 * resolution * math.ceil(resolution * LONG_SIDE)
+
+
+def _detection_targets(targets: list[dict[str, np.ndarray]]) -> list[dict[str, Tensor]]:
+    return [{name: torch.from_numpy(array) for name, array in target.items()} for target in targets]
+
+
+class DataKind(NamedTuple):
+    decode: Callable[[Sample, Sequence[int], Draw | None, bool], Decoded]
+    collation: Collation
+
+
+def _view_bytes(key: Any, shape: Shape) -> int:
+    return math.prod(shape)
+
+
+CLASSIFICATION = Collation(_view_bytes, stacked, torch.tensor)
+
+KINDS = {
+    "images": DataKind(image_sample, CLASSIFICATION),
+    "voxels": DataKind(voxel_sample, CLASSIFICATION),
+    "boxes": DataKind(detection_sample, Collation(_largest_detection_view, listed, _detection_targets)),
 }
