@@ -21,11 +21,8 @@ SLOT_SPAN = 1 << 36  # bytes. The first span holds the plan.
 
 def create() -> IO[bytes]:
     """On Linux the file lies in memory, and elsewhere in the page cache."""
-    file: IO[bytes]
-    if hasattr(os, "memfd_create"):
-        file = os.fdopen(os.memfd_create("loader-ring"), "r+b")
-    else:
-        file = tempfile.TemporaryFile()  # noqa: SIM115
+    descriptor = os.memfd_create("loader-ring") if hasattr(os, "memfd_create") else None
+    file = tempfile.TemporaryFile() if descriptor is None else os.fdopen(descriptor, "r+b")  # noqa: SIM115
     file.truncate((1 + SLOTS) * SLOT_SPAN)
     return file
 
