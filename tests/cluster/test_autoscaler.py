@@ -32,17 +32,18 @@ def launched(age, name):
         ([refused(9, "a"), refused(1, "g6.spot", NO_QUOTA)], ["type g6.spot:", NO_QUOTA, "Service Quotas"]),
         ([(1, f"Failed to launch 1 node(s) of type gpu. {NO_QUOTA}")], [NO_QUOTA]),  # autoscaler v1
         ([refused(1, "gpu", "(New): Unheard of")], ["Unheard of", "ray monitor"]),
+        ([refused(9, "gpu"), launched(1, "other")], ["type other was launched"]),
         ([launched(99, "gpu"), (1, "Ray installation failed on instance i-1: status")], ["set-up", "ray monitor"]),
     ],
 )
-def test_a_failure_is_told_with_its_cure(lines, words):
-    message = autoscaler.launch_failure(log(*lines))
+def test_the_last_launch_is_told_and_a_failures_cure(lines, words):
+    message = autoscaler.launch_status(log(*lines))
     assert all(word in message for word in words), message
 
 
-@pytest.mark.parametrize("lines", [[], [refused(9, "gpu"), launched(1, "other")], [refused(3600, "gpu")]])
-def test_a_failure_that_is_over_is_not_told(lines):
-    assert autoscaler.launch_failure(log(*lines)) is None
+@pytest.mark.parametrize("lines", [[], [refused(3600, "gpu")]])
+def test_an_old_failure_is_not_told(lines):
+    assert autoscaler.launch_status(log(*lines)) is None
 
 
 def test_the_waiting_message_survives_a_ray_that_does_not_answer():

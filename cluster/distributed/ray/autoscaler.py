@@ -74,19 +74,19 @@ def waiting_message(placement: Placement) -> str:
         total, free = ray.cluster_resources().get(resource, 0), ray.available_resources().get(resource, 0)
         message += f" The cluster has {total:g} {resource}s so far, {free:g} of them free."
         session = Path(_live_nodes()[0]["RayletSocketName"]).parents[1]
-        advice = launch_failure(_read_on_head(str(session / "logs/monitor.log"))) or advice
+        advice = launch_status(_read_on_head(str(session / "logs/monitor.log"))) or advice
     return f"{message} {advice}"
 
 
-def launch_failure(log: str) -> str | None:
-    """The cause and the cure, if the autoscaler's last launch failed, or a node's set-up did."""
+def launch_status(log: str) -> str | None:
+    """How the autoscaler's last launch went, with the cause and the cure if it failed."""
     launches = recent_launches(log)
     if launches and (cause := launches[-1].failure):
         cure = next((cure for codes, cure in CURES.items() if re.search(codes, cause)), "`ray monitor` shows its log")
         return f"The autoscaler could not launch a node of type {launches[-1].node_type}: {cause.rstrip('. ')}. {cure}."
     if any(text.startswith(SETUP_FAILURE) for _, text in _recent_lines(log)):
         return "A new node's set-up commands failed, and are being retried; `ray monitor` shows their output."
-    return None
+    return f"A node of type {launches[-1].node_type} was launched; its set-up takes some minutes." if launches else None
 
 
 def recent_launches(log: str) -> list[Launch]:
