@@ -1,67 +1,33 @@
-"""The real `ray up` on ray_cluster.yaml, with moto for AWS and a private sshd for its instances.
+"""The manual's steps on ray_cluster.yaml as it is, from `ray up` to a model trained on a GPU node that was not there.
 
-An instance is a loopback address with a home folder and a PID namespace of its own, made at its first login.
+Only EC2, the image, CUDA and NCCL are stand-ins; see tests/cluster/aws. PACFNO_RAY_UP_IMAGES names a folder of
+images to train on in place of generated ones.
 """
 
 import os
+import re
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
+import time
+from collections import defaultdict
 from pathlib import Path
 
 import boto3
 import pytest
 import yaml
+from huggingface_hub import try_to_load_from_cache
 
-from cluster.runs.folder import RunFolder
-from cluster.runs.models import open_model
-from tests.making import put
-from tests.processes import BIN, LOOPBACK_RAY, ROOT, Command, answers, run, wait_until
+from tests.cluster.aws import cuda
+from tests.cluster.aws.account import ISOLATED, aws_account
+from tests.making import class_folders, put
+from tests.processes import BIN, ROOT, Command, run, wait_until
 
-LOGIN = """#!/bin/bash
-. {base}/instance.env
-export NODE_IP=$(echo $SSH_CONNECTION | cut -d' ' -f3)
-export HOME={base}/nodes/$NODE_IP
-(
-  flock 9
-  if [ ! -d $HOME ]; then
-    mkdir -p {base}/nodes && cp -r {base}/image $HOME
-    unshare --pid --fork --mount-proc bash -c 'while :; do sleep 5; done' </dev/null >/dev/null 2>&1 9>&- &
-    until read -d ' ' init </proc/$!/task/$!/children; do sleep 0.1; done
-    echo $init >$HOME/.init; sleep 0.5
-  fi
-) 9>{base}/lock
-exec nsenter --target $(cat $HOME/.init) --pid --mount --wdns=$HOME bash -c "$SSH_ORIGINAL_COMMAND"
-"""
-# The image has the project's packages already. Its Ray is told the address that a real instance finds by itself.
-IMAGE = {
-    "pip": 'echo "$PWD $*" >> ~/pip.log',
-    "ssh": r'exec /usr/bin/ssh "${@/#\~\/ray_bootstrap/$HOME/ray_bootstrap}"',  # ssh takes ~ for root's own home
-    "python": f'exec {sys.executable} "$@"',
-    "ray": '[ "$1" = start ] && set -- "$@" --node-ip-address=$NODE_IP --object-store-memory=300000000\n'
-    f'exec {BIN}/ray "$@"',
-}
-
-
-def cluster_yaml():
-    return yaml.safe_load((ROOT / "ray_cluster.yaml").read_text())
-
-
-def test_the_yaml_leaves_none_of_rays_unsafe_defaults():
-    from botocore.validate import validate_parameters
-    from ray.autoscaler._private.util import validate_config
-
-    config = cluster_yaml()
-    validate_config(config | {"cluster_synced_files": []})  # a default that `ray up` fills in first
-    launch = boto3.session.Session().client("ec2").meta.service_model.operation_model("RunInstances").input_shape
-    for node in config["available_node_types"].values():  # Ray's own check passes typos here
-        validate_parameters(node["node_config"] | {"MinCount": 1, "MaxCount": 1}, launch)
-        assert {"ImageId", "IamInstanceProfile"} <= set(node["node_config"])
-    assert config["provider"]["cache_stopped_nodes"] is False
-    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
-    assert config["available_node_types"]["gpu"]["min_workers"] == 0
+RAY, DATA = BIN / "ray", "s3://bucket/shards"
+GPU_TYPE, FALLBACK_TYPE = "g6.12xlarge", "g5.12xlarge"
+SECONDS = 1500  # `ray up` would retry a broken login for longer
+ONE_LOADER = f"--data {DATA} --loader.processes 1"  # the stand-in claims 48 cores
 
 
 @pytest.mark.slow
@@ -69,19 +35,32 @@ def test_the_yaml_leaves_none_of_rays_unsafe_defaults():
     os.geteuid() != 0 or not all(map(shutil.which, ("sshd", "rsync", "unshare", "ip"))),
     reason="needs root, sshd and rsync",
 )
-def test_ray_up_then_the_bare_job_command_trains_across_both_nodes():
-    # `ray stop` kills every Ray process that it sees, and sshd needs port 22.
-    isolated = ["unshare", "--net", "--pid", "--mount", "--fork", "--mount-proc", "--kill-child"]
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as base:
-        script = 'ip link set lo up && mount -t tmpfs none /run && mkdir /run/sshd && "$@"; exit $?'
-        output = run(
-            *isolated, "bash", "-c", script, "-", sys.executable, "-m", "tests.cluster.test_ray_up", base, cwd=ROOT
-        )
-    assert "Training on 2 CPU workers" in output and "Model:  s3://bucket/pacfno/runs/" in output
+def test_jobs_on_a_cold_cluster_run_on_the_gpu_node_that_they_cause_to_be_launched():
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as base,
+        Command(*ISOLATED, sys.executable, "-um", "tests.cluster.test_ray_up", base, cwd=ROOT) as user,
+    ):
+        assert user.finish(SECONDS + 30) == 0
 
 
-def stand_in_for_aws(base):
-    """An account as the manual leaves it, and the cluster file with the provider's details swapped."""
+def scenario(base):
+    del os.environ["RAY_ADDRESS"], os.environ["PACFNO_STORAGE"]
+    os.environ["RAY_API_SERVER_ADDRESS"] = "http://127.0.0.1:8265"
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(SECONDS)
+    with aws_account(base) as aws:
+        try:
+            for step in (bring_up, train, evaluate, sweep, reclaim, bring_down):
+                began = time.monotonic()
+                step(aws)
+                print(f"==== {step.__name__} took {time.monotonic() - began:.0f} s")
+        except BaseException:
+            for log in (*base.glob("instances/*/ray/session_2*/logs/monitor.*"), *base.glob("instances/*/*.log")):
+                print(f"==== {log}\n{log.read_text()[-3000:]}")
+            raise
+
+
+def bring_up(aws):
     boto3.client("s3").create_bucket(Bucket="bucket")
     boto3.client("cloudformation").create_stack(
         StackName="pacfno",
@@ -89,77 +68,95 @@ def stand_in_for_aws(base):
         Parameters=[{"ParameterKey": "Bucket", "ParameterValue": "bucket"}],
         Capabilities=["CAPABILITY_NAMED_IAM"],
     )
-    ec2 = boto3.client("ec2")
-    network = ec2.create_vpc(CidrBlock="127.1.0.0/16")["Vpc"]["VpcId"]
-    subnet = ec2.create_subnet(VpcId=network, CidrBlock="127.1.0.0/24")["Subnet"]["SubnetId"]
-    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", base / "key")
-    ec2.import_key_pair(KeyName="key", PublicKeyMaterial=(base / "key.pub").read_bytes())
-    config = cluster_yaml()
-    config["setup_commands"] = [command.replace("YOUR-BUCKET", "bucket") for command in config["setup_commands"]]
-    config["provider"]["use_internal_ips"] = True
-    config["auth"] = {"ssh_user": "root", "ssh_private_key": str(base / "key")}
-    image = ec2.describe_images()["Images"][0]["ImageId"]
-    for node in config["available_node_types"].values():
-        node["node_config"] |= {"InstanceType": "m5.large", "ImageId": image, "SubnetIds": [subnet], "KeyName": "key"}
-        node["resources"] = {"CPU": 1}
-    config["available_node_types"]["gpu"] |= {"min_workers": 1, "max_workers": 1}  # without GPUs, no job asks for one
-    return put(base / "cluster.yaml", yaml.safe_dump(config))
+    config = yaml.safe_load((ROOT / "ray_cluster.yaml").read_text().replace("YOUR-BUCKET", "bucket"))
+    config["provider"]["use_internal_ips"] = True  # only these are on loopback
+    run(RAY, "get-auth-token", "--generate")
+    run(RAY, "up", "-y", "--no-config-cache", put(aws.base / "cluster.yaml", yaml.dump(config, sort_keys=False)))
+    run(RAY, "job", "list", status=1, env={"RAY_AUTH_TOKEN": "0" * 64})
+    images = os.environ.get("PACFNO_RAY_UP_IMAGES") or class_folders(aws.base / "images", train=16, val=4)
+    run(sys.executable, "-c", "from pacfno.cli import main; main()", "shard", images, DATA)
+    assert len(aws.instances()) == 1
 
 
-def sshd_command(base, variables):
-    for name, script in IMAGE.items():
-        put(base / "image/venv/bin" / name, f"#!/bin/bash\n{script}\n").chmod(0o755)
-    put(base / "image/.bashrc", "")
-    put(base / "instance.env", "".join(f"export {name}='{value}'\n" for name, value in variables.items()))
-    put(base / "login", LOGIN.format(base=base)).chmod(0o755)
-    settings = f"HostKey {base}/key\nAuthorizedKeysFile {base}/key.pub\nForceCommand {base}/login\n"
-    settings += "StrictModes no\nUsePAM no\nPasswordAuthentication no\n"
-    return shutil.which("sshd"), "-D", "-e", "-f", put(base / "sshd_config", settings)
+def submit(command):
+    return Command(RAY, "job", "submit", "--", *command.split())
 
 
-def scenario(base):
-    loopback = ",".join(["localhost", "127.0.0.1", *(f"127.1.0.{n}" for n in range(256))])
-    variables = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "HF_HUB_OFFLINE"))}
-    variables |= LOOPBACK_RAY | {"no_proxy": loopback, "NO_PROXY": loopback}
-    variables |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:5000", "RAY_TMPDIR": str(base)}
-    os.environ.update(variables, HOME=str(base), MOTO_IAM_LOAD_MANAGED_POLICIES="true")
-    del os.environ["RAY_ADDRESS"], os.environ["PACFNO_STORAGE"]
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(540)  # `ray up` would retry a broken login for longer
-    with subprocess.Popen([sys.executable, "-m", "moto.server", "-p", "5000"], stderr=subprocess.DEVNULL) as moto:
-        try:
-            wait_until(lambda: answers(5000), "moto")
-            file = stand_in_for_aws(base)
-            with Command(*sshd_command(base, variables)):
-                as_the_manual_says(file, base)
-        finally:
-            moto.kill()
-            for log in base.glob("ray/session_2*/logs/monitor.*"):
-                print(log.read_text()[-3000:])
+def train(aws):
+    """EC2 has no capacity at first."""
+    from cluster.runs.models import open_model
+
+    aws.sold_out = {GPU_TYPE, FALLBACK_TYPE}
+    short = " ".join(f"--stage{n}.epochs 0.001 --stage{n}.min_steps 2" for n in (1, 2))
+    if not try_to_load_from_cache("timm/resnet18.tv_in1k", "model.safetensors"):
+        short += " --model.pretrained false"
+    recipe = "--recipe pacfno-wavecnet-resnet18 --batch_size 8 --resolutions 32"
+    with submit(f"python cluster/train.py {recipe} {short} {ONE_LOADER}") as job:
+        job.until(lambda: "InsufficientInstanceCapacity" in job.output, "the report of the refusal", 300)
+        job.until(lambda: FALLBACK_TYPE in aws.refused, "a request for the fallback type")
+        aws.sold_out = {FALLBACK_TYPE}
+        assert job.finish(SECONDS) == 0
+        output = job.output
+    assert aws.refused[0] == GPU_TYPE
+    assert f"on 4 GPUs ({cuda.NAME}) in bfloat16, compiled" in output
+    check_nodes(aws)
+    ranks = gpu_processes(aws)
+    assert sorted(re.search(r"joined nccl as rank (\d) of 4", notes)[1] for notes in ranks) == list("0123")
+    for notes in ranks:
+        assert "pinned" in notes
+        assert sum(map(int, re.findall(r"ran graph \d+ with (\d+) conv", notes))) >= 20  # a ResNet-18's
+    aws.model = re.search(r"Model: +(s3://bucket/pacfno/runs/\S+)", output)[1]
+    model = open_model(aws.model)
+    assert (model.config.front, model.config.wavelet) == ("pacfno", "ch2.2")
 
 
-def as_the_manual_says(file, base):
-    ray = BIN / "ray"
-    run(ray, "get-auth-token", "--generate")
-    run(ray, "up", "-y", "--no-config-cache", file, cwd=ROOT)
-    wait_until(
-        lambda: "/2.0 CPU" in run(ray, "exec", "--no-config-cache", file, "ray status; sleep 8"), "the worker", 240
-    )
-    submit = [ray, "job", "submit", "--", "python", "cluster/train.py"]
-    address = {"RAY_API_SERVER_ADDRESS": "http://127.0.0.1:8265"}
-    run(*submit, status=1, env=address | {"RAY_AUTH_TOKEN": "0" * 64})
-    with Command(*submit, env=address) as job:
-        assert job.finish() == 0
-        folder = RunFolder(job.output.partition("Model:")[2].split()[0].rpartition("/")[0])
-    nodes = list((base / "nodes").iterdir())
-    assert len(nodes) == 2 and all(
-        (node / ".cache/pacfno/shard-chunks").is_dir() for node in nodes
-    )  # each has read shards
-    assert not any((node / "pacfno/.venv").exists() for node in nodes)
-    run(ray, "down", "-y", file)
-    instances = [i for r in boto3.client("ec2").describe_instances()["Reservations"] for i in r["Instances"]]
-    assert [i["State"]["Name"] for i in instances] == ["terminated"] * 2
-    assert len(open_model(folder.location).classes) == 8
+def check_nodes(aws):
+    head, node = aws.disks
+    assert aws.disks[node] == GPU_TYPE and aws.instances()[1]["InstanceLifecycle"] == "spot"
+    assert {instance["Placement"]["AvailabilityZone"] for instance in aws.instances()} == {"us-east-1a"}
+    versions = (node / "pacfno-requirements.txt").read_text()
+    assert versions == (head / "pacfno-requirements.txt").read_text()
+    assert all(re.search(rf"^{name}==", versions, re.MULTILINE) for name in ("timm", "numpy", "pydantic"))
+    (install,) = (node / "pip.log").read_text().splitlines()
+    assert f"--no-deps -r {aws.home}/pacfno-requirements.txt" in install
+    assert not (node / "pacfno/.venv").exists()
+
+
+def gpu_processes(aws):
+    """What each worker has done with CUDA since the last call. The head has none, so there a worker would fail."""
+    _, node = aws.disks
+    notes = defaultdict(str)
+    for line in (node / "cuda.log").read_text().splitlines():
+        process, _, event = line.partition(" ")
+        notes[process] += f"{event}\n"
+    (node / "cuda.log").unlink()
+    return list(notes.values())
+
+
+def evaluate(aws):
+    with submit(f"pacfno evaluate {aws.model} --resolutions 32 {ONE_LOADER}") as job:
+        assert job.finish() == 0 and "Report: s3://bucket/pacfno/" in job.output
+    assert sum("of 4" in notes and "pinned" in notes for notes in gpu_processes(aws)) == 4
+
+
+def sweep(aws):
+    tiny = "--model.backbone test_resnet --model.size 32 --resolutions 16 --batch_size 8 --compile false"
+    tiny += " --stage1.epochs 0 --stage2.epochs 0.001 --stage2.min_steps 2"
+    with submit(f"python tune/sweep.py --recipe demo --trials 1 {tiny} {ONE_LOADER}") as job:
+        assert job.finish() == 0 and "1 × 1 GPU" in job.output
+    assert sum("pinned" in notes for notes in gpu_processes(aws)) == 1
+
+
+def reclaim(aws):
+    assert aws.metadata.polls
+    aws.metadata.reclaiming = True
+    _, node = aws.disks
+    wait_until(lambda: "Ray is draining this node" in (node / "spot.log").read_text(), "the spot watcher", 60)
+
+
+def bring_down(aws):
+    run(RAY, "down", "-y", aws.base / "cluster.yaml")
+    assert [instance["State"]["Name"] for instance in aws.instances()] == ["terminated"] * 2
 
 
 if __name__ == "__main__":
