@@ -1,10 +1,11 @@
 """Filtering with stride 2, and its transpose, along any of the spatial axes of (B, C, ...) tensors.
 
-Both are depthwise convolutions, so autocast, channels-last and double backward need no code here.
+Both are depthwise convolutions, so they work under autocast, in channels-last and with double backward.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,8 +38,7 @@ def analyse(x: Tensor, filter: Filter, axes: Sequence[int], periodic: bool) -> T
         else:
             x = _pad(x, axis, filter.left, right)
     kernel, stride = _kernel(x, filter, axes)
-    out = CONVOLUTIONS[dims](x, kernel, stride=stride, padding=padding, groups=x.shape[1])
-    return crop(out, shape)
+    return crop(_convolve(x, kernel, stride, padding), shape)
 
 
 def synthesise(band: Tensor, filter: Filter, axis: int, periodic: bool) -> Tensor:
@@ -66,6 +66,37 @@ def crop(x: Tensor, shape: Sequence[int]) -> Tensor:
         if x.shape[axis] != length:
             x = x.narrow(axis, 0, length)
     return x
+
+
+def _convolve(x: Tensor, kernel: Tensor, stride: list[int], padding: list[int]) -> Tensor:
+    if x.is_cpu and x.ndim == 4 and x.requires_grad and not torch.compiler.is_compiling():
+        cast = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
+        if (torch.get_autocast_dtype("cpu") if cast else x.dtype) == torch.bfloat16:
+            return _Float32Backward.apply(x.bfloat16(), kernel.bfloat16(), stride, padding)
+    return CONVOLUTIONS[x.ndim - 2](x, kernel, stride=stride, padding=padding, groups=x.shape[1])
+
+
+class _Float32Backward(torch.autograd.Function):
+    """A CPU takes many times longer for a strided depthwise convolution's input gradient in bfloat16."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, kernel: Tensor, stride: list[int], padding: list[int]) -> Tensor:
+        return F.conv2d(x, kernel, stride=stride, padding=padding, groups=x.shape[1])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, ctx.kernel, ctx.stride, ctx.padding = inputs
+        sides = zip(x.shape[2:], ctx.kernel.shape[2:], ctx.stride, ctx.padding, strict=True)
+        ctx.unread = [(length + 2 * padding - taps) % stride for length, taps, stride, padding in sides]
+        ctx.layout = torch.channels_last if output.stride(1) == 1 else torch.contiguous_format
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wide, kernel = gradient.to(torch.float32, memory_format=ctx.layout), ctx.kernel.float()
+        spread = F.conv_transpose2d(wide, kernel, None, ctx.stride, ctx.padding, ctx.unread, groups=len(kernel))
+        return spread.bfloat16(), None, None, None
 
 
 def _in_planes(apply: Callable[[Tensor, list[int]], Tensor], x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -101,3 +101,16 @@ def test_backward_under_autocast():
 def test_mistakes_are_named(mistake, words):
     with pytest.raises(ModelError, match=words):
         mistake()
+
+
+@pytest.mark.parametrize("wavelet", ["haar", "ch2.2", "db2", "ch5.5"])
+@pytest.mark.parametrize("shape", [(8, 8), (7, 10), (1, 3), (5, 4, 6)])
+def test_the_low_bands_gradient_in_bfloat16_is_that_in_float32(wavelet, shape):
+    torch.manual_seed(0)
+    layer, x = WaveletDownsample(wavelet, len(shape)), torch.randn(2, 3, *shape, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        low = layer(x)
+    upstream = torch.randn_like(low)
+    expected = torch.autograd.grad(layer(x), x, upstream.float())
+    assert low.dtype == torch.bfloat16
+    torch.testing.assert_close(torch.autograd.grad(low, x, upstream), expected, atol=0.03, rtol=0.03)
