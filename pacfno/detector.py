@@ -1,11 +1,10 @@
 """torchvision's Faster R-CNN and RetinaNet, with a feature pyramid on a ResNet that may be a WaveCNet."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
-from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.detection import FasterRCNN, RetinaNet
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool, LastLevelP6P7
 
@@ -24,6 +23,7 @@ class Detector(Model):
     """Images in [0, 1], each (3, h, w) -> the objects in each. Labels count in `classes`.
 
     In train mode it takes the true objects too, and gives a mapping of losses.
+    Nothing in it is compiled, since nearly every batch is padded to another shape.
     """
 
     def __init__(self, config: ModelConfig, classes: Sequence[str]) -> None:
@@ -35,7 +35,7 @@ class Detector(Model):
         two_stage = config.detector == "faster_rcnn"
         layers = LAYERS if two_stage else LAYERS[1:]
         self.front = nn.Identity()
-        self.backbone = IntermediateLayerGetter(published.network, {name: str(n) for n, name in enumerate(layers)})
+        self.backbone = _Features(children, layers)
         widths: list[Any] = [children[name].get_submodule("0.conv1").in_channels for name in LAYERS[1:]]
         widths.append(published.network.get_submodule(published.head).in_features)
         self.background = int(two_stage)  # Faster R-CNN keeps class 0 for it
@@ -62,6 +62,22 @@ class Detector(Model):
         return _relabelled(self.detection(list(images)), -self.background)
 
 
+class _Features(nn.ModuleDict):
+    """A ResNet's children up to the last of `outputs`, whose feature maps it gives under the keys "0", "1", ..."""
+
+    def __init__(self, children: dict[str, nn.Module], outputs: tuple[str, ...]) -> None:
+        super().__init__(dict(islice(children.items(), list(children).index(outputs[-1]) + 1)))
+        self.outputs = outputs
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        maps: dict[str, Tensor] = {}
+        for name, layer in self.items():
+            x = layer(x)
+            if name in self.outputs:
+                maps[str(len(maps))] = x
+        return maps
+
+
 class _Pyramid(nn.Module):
     out_channels = 256
 
@@ -77,7 +93,11 @@ class _Pyramid(nn.Module):
 
 
 def _in_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    return tree_map(Tensor.float, outputs)
+    if isinstance(outputs, Tensor):
+        return outputs.float()
+    if isinstance(outputs, dict):
+        return {key: _in_float32(module, inputs, value) for key, value in outputs.items()}
+    return type(outputs)(_in_float32(module, inputs, value) for value in outputs)
 
 
 def _relabelled(images: Sequence[Objects], shift: int) -> list[Objects]:

@@ -154,11 +154,21 @@ def _check_pool_function(node: fx.Node) -> None:
 
 def _attach(conv: Any, host: nn.Module, low_band: nn.Module, before: bool) -> None:
     conv.stride = (1,) * len(conv.stride)
-    if before:
-        host.add_module("low_band_before", low_band)
+    side = "low_band_before" if before else "low_band_after"
+    host.add_module(side, low_band)
+    _hook(host, side)
+
+
+def restore_hooks(host: nn.Module) -> None:
+    """For a layer that has replaced one of a WaveCNet's, and taken over its children."""
+    for side, _ in host.named_children():
+        _hook(host, side)
+
+
+def _hook(host: nn.Module, side: str) -> None:
+    if side == "low_band_before":
         host.register_forward_pre_hook(_low_band_before)
-    else:
-        host.add_module("low_band_after", low_band)
+    elif side == "low_band_after":
         host.register_forward_hook(_low_band_after)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from pacfno.norms import BatchNorm
 
 CONVOLUTIONS = {nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3}
-NORMS = (_BatchNorm, nn.GroupNorm, nn.Identity)
+NORMS = BatchNorm | nn.GroupNorm | nn.Identity
 
 Edit = Callable[[], None]
 
