@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pacfno.config import Band
 from pacfno.constants import constant
 from pacfno.errors import ModelError
+from pacfno.fourier.fft import irfft2, multiply, without_autocast
 from pacfno.fourier.resample import at_frequencies, bicubic, padded, recentred, reduce_to, spectrum, synthesise
 
 # Normalised pixels lie within ±3, so with this added a ReLU passes them all.
@@ -45,20 +46,16 @@ class Blocks(nn.Module):
             # Nothing is enlarged, so W is one more filter, the same at every frequency.
             row = F.pad(pointwise[..., None, None, None], (0, 1)).repeat(1, 1, 1, 1, size // 2 + 1, 1)
             spectral = spectral + row  # broadcasting a lone pair would be several times slower
-            h = _inverse(_filter(spectral, bins), size)
+            h = irfft2(_filter(spectral, bins), (size, size))
         elif max(height, width) > size / 3:
             # Here a full-size FFT is cheaper than matrices, and the branches share one bicubic enlargement.
             filtered = _filter(at_frequencies(spectral, height, width), recentred(bins, height, width, size))
             mixed = (pointwise @ bicubic(h, (size, size)).flatten(-2)).unflatten(-1, (size, size))
-            h = _inverse(padded(filtered, size), size) + mixed
+            h = irfft2(padded(filtered, size), (size, size)) + mixed
         else:
             mixed = (pointwise @ h.flatten(-2)).unflatten(-1, (height, width))
             h = synthesise(_filter(at_frequencies(spectral, height, width), bins), mixed, size)
         return F.relu(self.norm(h.flatten(1, 2).to(self.spectral.dtype)), inplace=True)
-
-
-def _inverse(bins: Tensor, size: int) -> Tensor:
-    return torch.fft.irfft2(torch.view_as_complex(bins), s=(size, size), norm="forward")
 
 
 def _band_mask(size: int, band: Band) -> np.ndarray:
@@ -69,10 +66,8 @@ def _band_mask(size: int, band: Band) -> np.ndarray:
 
 def _filter(weights: Tensor, bins: Tensor) -> Tensor:
     """Complex 3×3 matrices (m, 3, 3, ...) times complex vectors (B, 1 or m, 3, ...), all as real pairs."""
-    columns = [torch.view_as_complex(column) for column in weights.unbind(2)]
-    channels = [torch.view_as_complex(channel) for channel in bins.unsqueeze(2).unbind(3)]
-    total = columns[0] * channels[0] + columns[1] * channels[1] + columns[2] * channels[2]
-    return torch.view_as_real(total)
+    red, green, blue = (multiply(a, b) for a, b in zip(weights.unbind(2), bins.unsqueeze(2).unbind(3), strict=True))
+    return red + green + blue
 
 
 class PACFNO(nn.Module):
@@ -115,9 +110,8 @@ class PACFNO(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4 or x.shape[1] != 3:
             raise ModelError(f"PACFNO takes images of shape (B, 3, h, w), not {tuple(x.shape)}")
-        # Half-precision FFTs exist only on CUDA, and only for powers of two.
         exact = torch.promote_types(self.mix.dtype, torch.float32)
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             h = reduce_to(x.to(exact), self.size).contiguous()
             for block in self.blocks:
                 h = block(h.to(exact))

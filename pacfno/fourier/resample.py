@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pacfno.constants import constant
+from pacfno.fourier.fft import irfft2, multiply, rfft2
 
 
 def reduce_to(x: Tensor, size: int) -> Tensor:
@@ -37,7 +38,7 @@ def spectrum(x: Tensor, size: int) -> Tensor:
     at `size`. Each gets half of it, which makes this the spectrum of an image of the next odd size.
     """
     height, width = x.shape[-2:]
-    bins = torch.view_as_real(torch.fft.rfft2(x, norm="forward"))
+    bins = rfft2(x)
     if height < size and height % 2 == 0:
         top = height // 2
         half = bins[..., top : top + 1, :, :] / 2
@@ -55,7 +56,7 @@ def synthesise(bins: Tensor, x: Tensor, size: int) -> Tensor:
     """
     height, width = x.shape[-2:]
     rows, columns = _odd_below(height, size), _odd_below(width, size)
-    small = torch.fft.irfft2(torch.view_as_complex(bins), s=(rows, columns), norm="forward")
+    small = irfft2(bins, (rows, columns))
     across = constant(x, _enlargement, width, size).T
     wide = torch.cat([small @ across[:columns], x @ across[columns:]], dim=-2)
     return _times(constant(x, _enlargement, height, size), wide)
@@ -63,8 +64,7 @@ def synthesise(bins: Tensor, x: Tensor, size: int) -> Tensor:
 
 def recentred(bins: Tensor, height: int, width: int, size: int) -> Tensor:
     """`spectrum` of an h×w image, shifted so that its pixel centres lie rightly once it is `padded`."""
-    turns = torch.view_as_complex(constant(bins, _recentring, height, width, size))
-    return torch.view_as_real(torch.view_as_complex(bins) * turns)
+    return multiply(bins, constant(bins, _recentring, height, width, size))
 
 
 def padded(bins: Tensor, size: int) -> Tensor:

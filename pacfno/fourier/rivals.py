@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pacfno.fourier.fft import irfft2, without_autocast
 from pacfno.fourier.resample import bicubic, from_low_modes, low_modes, reduce_to, spectrum, synthesise
 
 MODES = 12
@@ -81,7 +82,7 @@ class AdaptiveLayer(nn.Module):
         bins = z.unflatten(2, (2, -1)).movedim(2, -1).reshape(bins.shape) * (self.gain / self.size)
         if enlarges:
             return synthesise(bins.contiguous(), self.pointwise(h), self.size)
-        return torch.fft.irfft2(torch.view_as_complex(bins.contiguous()), s=shape, norm="forward") + self.pointwise(h)
+        return irfft2(bins.contiguous(), shape) + self.pointwise(h)
 
 
 class Operator(nn.Module):
@@ -102,7 +103,7 @@ class Operator(nn.Module):
         return [layer.spectral for layer in self.layers if isinstance(layer, FourierLayer)]
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             x = reduce_to(x.to(self.norm.weight.dtype), self.size)
             batch, _, height, width = x.shape
             down, across = ((torch.arange(n, device=x.device, dtype=x.dtype) + 0.5) / n for n in (height, width))

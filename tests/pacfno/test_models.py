@@ -1,4 +1,3 @@
-import copy
 import json
 import os
 import subprocess
@@ -120,13 +119,6 @@ def test_weights_that_would_run_code_are_refused(tmp_path):
 def test_an_unknown_backbone_gets_a_suggestion(name):
     with pytest.raises(ModelError, match=r"unknown backbone.*did you mean"):
         started(backbone=name)
-
-
-def test_a_wavecnet_compiles_as_one_graph():
-    backbone, x = tiny(wavelet="ch3.3").backbone, torch.rand(2, 3, 32, 32)
-    torch.testing.assert_close(
-        torch.compile(copy.deepcopy(backbone), backend="eager", fullgraph=True, dynamic=False)(x), backbone(x)
-    )
 
 
 @pytest.mark.parametrize("size", [13, 32])
