@@ -56,6 +56,10 @@ class Model(nn.Module):
             groups |= dict.fromkeys(front.spectral_weights(), "spectral")
         return groups
 
+    def compilable(self) -> list[tuple[nn.Module, str]]:
+        """The methods that are worth compiling for training: those that see only a few shapes."""
+        return []
+
     def backbone_input(self, images: Any) -> Tensor:
         raise NotImplementedError
 
@@ -110,6 +114,10 @@ class Classifier(Model):
         if images.ndim == 4 and min(images.shape[2:]) >= self.size:
             images = reduce_to(images, self.size)  # as every front would next, after far more arithmetic
         return (images - self.mean) / self.std
+
+    def compilable(self) -> list[tuple[nn.Module, str]]:
+        # Apart, so that only the front is compiled again for each resolution.
+        return [(self, "backbone_input"), (self.backbone, "forward")]
 
     def backbone_input(self, images: Tensor) -> Tensor:
         return channels_last(self.front(self.normalise(images)))

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
@@ -18,11 +17,13 @@ from cluster.distributed.context import Context
 from cluster.errors import RunError
 from cluster.tasks import create_task
 from cluster.training.batchnorm import allow_lone_samples, synchronise_norms
+from cluster.training.compilation import CompiledMethods
 from cluster.training.optimizer import create_optimizer, optimizer_tensors, restore_optimizer
 from cluster.training.schedule import Stage
 from data_shards.batches import Batch
 from data_shards.order import share
 from pacfno.model import Classifier, Model
+from pacfno.norms import batch_norms
 
 State = dict[str, dict[str, Tensor]]
 
@@ -44,9 +45,10 @@ class Learner:
         self.scaler = torch.amp.GradScaler(
             context.device.type, enabled=context.dtype(config.precision) == torch.float16
         )
-        if config.compile and context.device.type == "cuda" and not model.config.detector:
-            # A classifier's backbone always sees one size. The front sees many, and Inductor has no complex numbers.
-            model.backbone.compile(dynamic=False)
+        methods = model.compilable() + (teacher.compilable() if teacher else [])
+        backend = context.compile_backend if config.compile and methods else None
+        self.compiled = backend is not None
+        self._compiling = CompiledMethods(methods, backend).active if backend else nullcontext
 
     @property
     def result(self) -> Model:
@@ -103,20 +105,19 @@ class Learner:
     def train_mode(self) -> None:
         self.model.train()
         if self.stage.frozen_statistics:
-            for module in self.model.backbone.modules():
-                if isinstance(module, _BatchNorm):
-                    module.eval()
+            for norm in batch_norms(self.model.backbone).values():
+                norm.eval()
 
     def step(self, step: int, batch: Batch, resolution: int) -> Tensor:
         """Learn from this rank's share of a batch. Gives its part of the batch's mean loss, on the device."""
         config, context = self.config, self.context
         # Dropout and mixup follow from the step, so that a checkpoint needs no generator's state.
-        torch.manual_seed(hash((config.seed, step, context.rank)))
+        _seed(hash((config.seed, step, context.rank)), context.device)
         examples, passes = self.task.examples(batch, resolution), self._passes(len(batch.indices))
         total = torch.zeros((), device=context.device)
         for part in passes:
             with self.parallel.no_sync() if self.parallel and part != passes[-1] else nullcontext():
-                with context.autocast(config.precision):
+                with self._compiling(), context.autocast(config.precision):
                     loss = self.task.loss(self.parallel or self.model, *(column[part] for column in examples))
                 loss = loss / config.batch_size
                 self.scaler.scale(loss * context.world_size).backward()  # DDP divides by the number of ranks
@@ -157,6 +158,14 @@ class Learner:
             self.scaler.load_state_dict({key: value.item() for key, value in state["scaler"].items()})
         self.begin(stage)
         restore_optimizer(self.optimizer, self.model, state.get("optimizer", {}))
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` is slow: it queues a call, with a traceback, for each accelerator that is not in use."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
 
 
 def _mean_in_any_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
