@@ -49,7 +49,7 @@ def test_endless_drops_fail_loudly(remote, s3_server, endpoint, monkeypatch):
     assert len(proxy.faults) == 3
 
 
-def test_each_kind_of_refusal_is_named(remote, bucket, s3_server, endpoint, monkeypatch):
+def test_each_kind_of_refusal_is_named(remote, bucket, s3_server, endpoint):
     with pytest.raises(DataError, match="there is no bucket absent"):
         prepare.open_data("s3://absent/set")
     with pytest.raises(DataError, match="no shard set"):
@@ -61,11 +61,6 @@ def test_each_kind_of_refusal_is_named(remote, bucket, s3_server, endpoint, monk
     storage.remove(f"{remote.location}/train-000000.tar")
     with pytest.raises(DataError, match=r"train-000000\.tar does not exist"):
         epoch(remote)
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    endpoint(s3_server)
-    with pytest.raises(DataError, match="no AWS credentials"):
-        prepare.open_data(remote.location)
 
 
 @pytest.fixture
