@@ -159,8 +159,8 @@ class _Worker:
     def error(self) -> LoaderProcessError:
         self.process.join(1)  # its sockets close a moment before it has ended
         if not self.failure and (code := self.process.exitcode) is not None:
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            self.failure = f"{how}; if memory ran out, use fewer loader processes"
+            killed = f"was killed by signal {-code}; if memory ran out, use fewer loader processes"
+            self.failure = killed if code < 0 else f"exited with status {code}; see what it printed above"
         return LoaderProcessError(f"loader process {self.number} (pid {self.process.pid}) {self.failure or 'hung up'}")
 
 

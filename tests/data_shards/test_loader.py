@@ -13,7 +13,7 @@ from torchvision.transforms import functional as reference
 
 from data_shards import DataError, ShardLoader, prepare, reader
 from data_shards.images import Picture
-from data_shards.views import Augmentation, evaluation_views, training_views
+from data_shards.views import Augmentation, centre_view, evaluation_views, scene_views, training_views
 from tests.making import class_folders, foreign_shards, picture
 
 
@@ -164,3 +164,20 @@ def test_one_image_on_two_ranks(tmp_path):
     shards = prepare.open_data(str(class_folders(tmp_path, {"only": (9, 9, 9)}, val=1)))
     counts = [sum(len(b.targets) for b in ShardLoader(shards, "val", 8, [8], 0, r, 2).epoch(0)) for r in (0, 1)]
     assert sorted(counts) == [0, 1]
+
+
+@pytest.mark.parametrize("size", [(1, 40), (3, 200), (150, 2)])
+def test_a_thin_images_view_is_the_centre_of_its_enlargement(size):
+    image = torch.randint(256, (3, *size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    expected = reference.center_crop(reference.resize(image.float(), 32), 28)
+    assert (centre_view(image, 28) - expected).abs().max() <= 0.6
+
+
+@pytest.mark.parametrize("size", [(10000, 1), (1, 10000)])
+def test_a_thin_image_takes_little_memory_in_any_view(size):
+    thin, image = Picture(picture(size=size)), torch.zeros(3, *size, dtype=torch.uint8)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        views = evaluation_views(thin, [224]) + training_views(thin, [224], 224, Augmentation(), 0)
+        scene_views(image, [800])
+    assert [view.shape for view in views] == [(3, 224, 224)] * 2
+    assert 0 < max(event.cpu_memory_usage for event in profile.function_events) < 10 << 20

@@ -51,3 +51,7 @@ def test_a_holdout_takes_its_share_of_each_class_and_never_all(labels):
     for label in set(labels.tolist()):
         count, taken = (labels == label).sum(), held[labels == label].sum()
         assert abs(taken - 0.2 * count) < 1 and (count > 1) <= taken < count
+
+
+def test_unlabelled_samples_are_never_held_out():
+    assert hold_out(np.array([-1, 0, 0, -1, 1, 1, -1]), 0.5).tolist() == [0, 0, 1, 0, 0, 1, 0]
