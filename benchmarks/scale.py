@@ -26,11 +26,10 @@ def seconds_to_batch(location: str, last: bool) -> float:
 
 
 def private_megabytes(location: str) -> float:
-    """The most that one loader process, which has every lane, holds alone."""
-    before, peak = set(psutil.Process().children()), 0
-    for _ in islice(ShardLoader(location, "train", BATCH, [224], workers=1).epoch(0), 20):
-        peak = max(peak, *(child.memory_full_info().uss for child in set(psutil.Process().children()) - before))
-    return peak / 1e6
+    """The most that one loader process, which has every lane, holds alone, with the slot that it is writing."""
+    with ShardLoader(location, "train", BATCH, [224], workers=1) as loader:
+        batches = islice(loader.epoch(0), 20)
+        return max(psutil.Process(*loader.pool.pids).memory_full_info().uss for _ in batches) / 1e6
 
 
 def shares_read(reader: SplitReader, batch: int) -> tuple[np.ndarray, float]:
