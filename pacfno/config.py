@@ -63,6 +63,11 @@ class ModelConfig(Section):
         return "boxes" if self.detector else "voxels" if self.backbone in VOXEL_BACKBONES else "images"
 
     @property
+    def backbone_size(self) -> int | None:
+        """The input size that the backbone is built for. A detector's takes any."""
+        return None if self.detector else self.size
+
+    @property
     def down_sampling(self) -> tuple[str | None, Mode] | None:
         """The arguments of `to_wavecnet`, or None if the backbone stays as published."""
         return (self.wavelet, self.mode) if self.wavelet or self.mode == "blur" else None

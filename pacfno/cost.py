@@ -42,7 +42,7 @@ def operations(model: Callable[[Tensor], Tensor], image: Tensor) -> int:
 
 @torch.no_grad()
 def latency(model: Callable[[Tensor], Tensor], image: Tensor, repeats: int = 5) -> float:
-    """The median time, in seconds, from an image on the device to the answer, after one warm-up."""
+    """The median time, in seconds, from an image on the device to the output, after one warm-up."""
     times = []
     for _ in range(1 + repeats):
         began = time.perf_counter()

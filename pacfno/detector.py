@@ -53,6 +53,9 @@ class Detector(Model):
             self.detection.get_submodule(name).register_forward_hook(_in_float32)
         self.convert(config)
 
+    def omits(self, key: str) -> bool:
+        return key.startswith("backbone.fc.") or super().omits(key)
+
     def backbone_input(self, images: Sequence[Tensor]) -> Tensor:
         return channels_last(self.detection.transform(list(images))[0].tensors)
 

@@ -34,7 +34,7 @@ class Model(nn.Module):
         self.size, self.head = size, head
 
     def convert(self, config: ModelConfig) -> None:
-        """Give the backbone, which is as published, the down-sampling of `config`."""
+        """Give the backbone, which is as published, the downsampling of `config`."""
         self.config = self.config.model_copy(update={"wavelet": config.wavelet, "mode": config.mode})
         if config.down_sampling:
             to_wavecnet(self.backbone, *config.down_sampling)
@@ -55,6 +55,14 @@ class Model(nn.Module):
         if FRONTS[self.config.front].spectral:
             groups |= dict.fromkeys(front.spectral_weights(), "spectral")
         return groups
+
+    def adapt_head(self, tensors: dict[str, Tensor], classes: Sequence[str]) -> dict[str, Tensor] | None:
+        """The weights of a head that was trained on `classes`, for this model's; None if they do not carry over."""
+        return tensors if tuple(classes) == self.classes else None
+
+    def omits(self, key: str) -> bool:
+        """Whether a pretrained weight belongs to a layer that is never built, such as Inception's auxiliary head."""
+        return "aux" in key.lower()
 
     def compilable(self) -> list[tuple[nn.Module, str]]:
         """The methods that are worth compiling for training: those that see only a few shapes."""
@@ -85,6 +93,12 @@ class Classifier(Model):
         self.front = create_front(self.size, config) if config.kind == "images" else nn.Identity()
         self.backbone = backbone.network
         self.convert(config)
+
+    def adapt_head(self, tensors: dict[str, Tensor], classes: Sequence[str]) -> dict[str, Tensor] | None:
+        rows = {name: row for row, name in enumerate(classes)}
+        if not all(name in rows for name in self.classes):
+            return None
+        return {key: tensor[[rows[name] for name in self.classes]] for key, tensor in tensors.items()}
 
     def interpolate(self, interpolation: Interpolation) -> Self:
         """Change how the resize front enlarges."""

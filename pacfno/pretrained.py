@@ -40,14 +40,14 @@ class Weights:
 class Start(NamedTuple):
     model: Model
     new_head: bool  # it did not come with the backbone's weights, or is a detector's, so it has a rate of its own
-    stale_statistics: bool  # the weights were trained with other down-sampling
+    stale_statistics: bool  # the weights were trained with other downsampling
 
 
 def fetch_weights(config: ModelConfig) -> Weights | None:
     """The weights that `config.pretrained` names."""
     if config.pretrained is False:
         return None
-    size = None if config.detector else config.size
+    size = config.backbone_size
     head = create_backbone(config.backbone, size=size).head  # refuses an unknown name before any download
     if config.pretrained is True:
         tensors = _published(config.backbone, size)
@@ -72,22 +72,20 @@ def start_model(config: ModelConfig, classes: Sequence[str], weights: Weights | 
     given = {key: tensor for key, tensor in own.items() if key.endswith("num_batches_tracked")} | weights.tensors
     given |= head or {key: own[key] for key in _under(own, model.head)}
     wanted = [*_under(own, "backbone"), *_under(own, model.head)]
-    misfits = [key for key in wanted if key not in given or given[key].shape != own[key].shape]
-    # Inception's second classifier is never built, and a detector's backbone has none at all.
-    spare = [key for key in _under(given, "backbone") if key not in own and "aux" not in key.lower()]
-    misfits += [key for key in spare if not (config.detector and key.startswith("backbone.fc."))]
-    if misfits:
+    mismatched = [key for key in wanted if key not in given or given[key].shape != own[key].shape]
+    mismatched += [key for key in _under(given, "backbone") if key not in own and not model.omits(key)]
+    if mismatched:
         raise ModelError(
             f"the weights in {config.pretrained} do not fit {config.backbone} at {model.size} px "
-            f"({misfits[0]} differs); set model.backbone, model.size and model.mode to theirs"
+            f"({mismatched[0]} differs); set model.backbone, model.size and model.mode to theirs"
         )
     # An earlier run's front comes along if it has the same shape. Any other starts as Resize.
-    if config.front != "sr" and _shapes(given, "front") == _shapes(own, "front"):
+    if model.trains_front and _shapes(given, "front") == _shapes(own, "front"):
         wanted += _under(own, "front")
     model.load_state_dict({key: given[key] for key in wanted}, strict=False)
     if widens:
         model.convert(config)
-    new_head = head is None or bool(config.detector)
+    new_head = head is None or not model.head.startswith("backbone.")
     return Start(model, new_head, stale_statistics=weights.config.down_sampling != config.down_sampling)
 
 
@@ -108,13 +106,10 @@ def resize_baseline(backbone: str) -> Classifier:
 
 
 def _trained_head(model: Model, weights: Weights) -> dict[str, Tensor] | None:
-    rows = {name: row for row, name in enumerate(weights.classes or ())}
-    if weights.config.detector != model.config.detector or not all(name in rows for name in model.classes):
+    if weights.config.detector != model.config.detector:
         return None
     tensors = {key: weights.tensors[key] for key in _under(weights.tensors, model.head)}
-    if model.config.detector:
-        return tensors if weights.classes == model.classes else None
-    return {key: tensor[[rows[name] for name in model.classes]] for key, tensor in tensors.items()}
+    return model.adapt_head(tensors, weights.classes or ())
 
 
 def _published(backbone: str, size: int | None) -> dict[str, Tensor]:

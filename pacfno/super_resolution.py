@@ -1,6 +1,7 @@
 """The `sr` front: a frozen super-resolution network for each scale."""
 
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -84,10 +85,13 @@ def stored_upscalers(tensors: Mapping[str, Tensor]) -> dict[int, nn.Module]:
     """The networks among a model's tensors, so that its file needs no other."""
     by_scale: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
-        if key.startswith(KEYS):
-            scale, _, own = key.removeprefix(f"{KEYS}x").split(".", 2)
-            by_scale[int(scale)][own] = tensor
-    return {scale: Spandrel(own) for scale, own in by_scale.items()}
+        if found := re.fullmatch(rf"{re.escape(KEYS)}x(\d{{1,3}})\.\w+\.(.+)", key):
+            by_scale[int(found[1])][found[2]] = tensor
+    _loader()  # a missing extra is no fault of the file's
+    try:
+        return {scale: Spandrel(own) for scale, own in by_scale.items()}
+    except Exception as error:  # each architecture fails in its own way
+        raise ModelError("spandrel cannot rebuild the model's super-resolution networks; upgrade spandrel") from error
 
 
 def _loader() -> Any:

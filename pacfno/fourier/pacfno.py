@@ -14,7 +14,7 @@ from pacfno.fourier.fft import irfft2, multiply, without_autocast
 from pacfno.fourier.resample import at_frequencies, bicubic, padded, recentred, reduce_to, spectrum, synthesise
 
 # Normalised pixels lie within ±3, so with this added a ReLU passes them all.
-LIFT = 6.0
+RELU_OFFSET = 6.0
 # The low band is the frequencies below this on both axes, as many as FNO keeps.
 CUT_OFF = 12
 MAX_WEIGHTS = 2**28  # 1 GiB
@@ -100,9 +100,9 @@ class PACFNO(nn.Module):
         self.mix = nn.Parameter(torch.zeros(3, 3 * branches))
         self.norm = nn.BatchNorm2d(3)
         if identity:
-            _start_as_identity([block.norm for block in blocks], self.mix, self.norm)
+            _init_identity([block.norm for block in blocks], self.mix, self.norm)
         else:
-            _start_at_random(blocks, self.mix)
+            _init_random(blocks, self.mix)
 
     def spectral_weights(self) -> list[nn.Parameter]:
         return [block.spectral for block in self.blocks if isinstance(block, Blocks)]
@@ -123,8 +123,8 @@ def create(size: int, stages: int, branches: int, band: Band, random_start: bool
     return PACFNO(size, stages, branches, band, identity=not random_start)
 
 
-def _start_at_random(blocks: list[Blocks], mix: Tensor) -> None:
-    """FNO's start for R, and torch's for a convolution for W and the mix."""
+def _init_random(blocks: list[Blocks], mix: Tensor) -> None:
+    """FNO's initialisation for R, and torch's for a convolution for W and the mix."""
     for block in blocks:
         nn.init.uniform_(block.spectral, 0, 1 / 9)
     for weight in (*(block.pointwise for block in blocks), mix):
@@ -133,26 +133,26 @@ def _start_at_random(blocks: list[Blocks], mix: Tensor) -> None:
 
 
 @torch.no_grad()
-def _start_as_identity(norms: list[nn.BatchNorm2d], mix: Tensor, last: nn.BatchNorm2d) -> None:
+def _init_identity(norms: list[nn.BatchNorm2d], mix: Tensor, last: nn.BatchNorm2d) -> None:
     """Set the norms and the mix so that, with R = 0 and W = I, the image passes every ReLU unchanged.
 
-    Inner blocks add LIFT, and the next norm takes it off. In the last block, a pair of branches gives
+    Inner blocks add RELU_OFFSET, and the next norm takes it off. In the last block, a pair of branches gives
     ReLU(x − t) − ReLU(t − x) = x − t. Each pair has its own t, so that branches get different gradients.
     """
     branches = mix.shape[1] // 3
     pairs, lone = divmod(branches, 2)
     thresholds = [0.5 * (pair - (pairs - 1) / 2) for pair in range(pairs)]
     sign = torch.tensor([1.0, -1.0] * pairs + [1.0] * lone).repeat_interleave(3)
-    threshold = torch.tensor([t for t in thresholds for _ in range(2)] + [-LIFT] * lone).repeat_interleave(3)
+    threshold = torch.tensor([t for t in thresholds for _ in range(2)] + [-RELU_OFFSET] * lone).repeat_interleave(3)
     for norm in (*norms, last):
         assert norm.running_var is not None
         norm.running_var.fill_(1 - norm.eps)
     for norm, following in pairwise(norms):
         assert following.running_mean is not None
-        norm.bias.fill_(LIFT)
-        following.running_mean.fill_(LIFT)
+        norm.bias.fill_(RELU_OFFSET)
+        following.running_mean.fill_(RELU_OFFSET)
     norms[-1].weight.copy_(sign)
     norms[-1].bias.copy_(-sign * threshold)
     mix.copy_(torch.eye(3).repeat(1, branches) * sign / (pairs + lone))
     assert last.running_mean is not None
-    last.running_mean.fill_((lone * LIFT - sum(thresholds)) / (pairs + lone))
+    last.running_mean.fill_((lone * RELU_OFFSET - sum(thresholds)) / (pairs + lone))

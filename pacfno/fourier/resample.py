@@ -59,11 +59,11 @@ def synthesise(bins: Tensor, x: Tensor, size: int) -> Tensor:
     small = irfft2(bins, (rows, columns))
     across = constant(x, _enlargement, width, size).T
     wide = torch.cat([small @ across[:columns], x @ across[columns:]], dim=-2)
-    return _times(constant(x, _enlargement, height, size), wide)
+    return _matmul(constant(x, _enlargement, height, size), wide)
 
 
 def recentred(bins: Tensor, height: int, width: int, size: int) -> Tensor:
-    """`spectrum` of an h×w image, shifted so that its pixel centres lie rightly once it is `padded`."""
+    """`spectrum` of an h×w image, shifted so that its pixel centres line up once it is `padded`."""
     return multiply(bins, constant(bins, _recentring, height, width, size))
 
 
@@ -80,7 +80,7 @@ def bicubic(x: Tensor, shape: Sequence[int]) -> Tensor:
     (height, width), (rows, columns) = x.shape[-2:], shape
     if (height, width) == (rows, columns):
         return x
-    return _times(constant(x, _bicubic, height, rows), x @ constant(x, _bicubic, width, columns).T)
+    return _matmul(constant(x, _bicubic, height, rows), x @ constant(x, _bicubic, width, columns).T)
 
 
 def low_modes(x: Tensor, modes: int) -> Tensor:
@@ -90,7 +90,7 @@ def low_modes(x: Tensor, modes: int) -> Tensor:
     """
     down = constant(x, _analysis, x.shape[-2], -modes, modes)
     across = constant(x, _analysis, x.shape[-1], 0, modes)
-    (cc, cs), (sc, ss) = (half.chunk(2, dim=-1) for half in _times(down.T, x @ across).chunk(2, dim=-2))
+    (cc, cs), (sc, ss) = (half.chunk(2, dim=-1) for half in _matmul(down.T, x @ across).chunk(2, dim=-2))
     return torch.stack([cc - ss, -cs - sc], dim=-1)
 
 
@@ -100,11 +100,14 @@ def from_low_modes(bins: Tensor, shape: Sequence[int]) -> Tensor:
     # A real FFT leaves out the conjugate of every column but the first.
     real, imaginary = (torch.cat([part[..., :1], 2 * part[..., 1:]], dim=-1) for part in (real, imaginary))
     weights = torch.cat([torch.cat([real, -imaginary], -1), torch.cat([-imaginary, -real], -1)], -2)
-    down, across = constant(bins, _waves, shape[0], -modes, modes), constant(bins, _waves, shape[1], 0, modes)
-    return _times(down, weights) @ across.T
+    down, across = (
+        constant(bins, _fourier_basis, shape[0], -modes, modes),
+        constant(bins, _fourier_basis, shape[1], 0, modes),
+    )
+    return _matmul(down, weights) @ across.T
 
 
-def _times(matrix: Tensor, x: Tensor) -> Tensor:
+def _matmul(matrix: Tensor, x: Tensor) -> Tensor:
     """`matrix @ x`, which on its own may give a transposed layout that slows all that follows."""
     return matrix.expand(*x.shape[:-2], -1, -1) @ x
 
@@ -116,7 +119,7 @@ def _recentring(height: int, width: int, size: int) -> np.ndarray:
     return np.stack([np.cos(angles), np.sin(angles)], axis=-1)
 
 
-def _waves(length: int, first: int, stop: int) -> np.ndarray:
+def _fourier_basis(length: int, first: int, stop: int) -> np.ndarray:
     """(length, 2K): the cosines, then the sines, of K frequencies at the pixels' centres; 0 beyond Nyquist."""
     frequencies = np.arange(first, stop)
     angles = 2 * np.pi * np.outer(np.arange(length) + 0.5, frequencies) / length
@@ -125,7 +128,7 @@ def _waves(length: int, first: int, stop: int) -> np.ndarray:
 
 def _analysis(length: int, first: int, stop: int) -> np.ndarray:
     nyquist = np.tile(2 * abs(np.arange(first, stop)) == length, 2)
-    return _waves(length, first, stop) / length / (1 + nyquist)
+    return _fourier_basis(length, first, stop) / length / (1 + nyquist)
 
 
 def _odd_below(length: int, size: int) -> int:

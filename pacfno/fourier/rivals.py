@@ -15,18 +15,18 @@ from pacfno.fourier.fft import irfft2, without_autocast
 from pacfno.fourier.resample import bicubic, from_low_modes, low_modes, reduce_to, spectrum, synthesise
 
 MODES = 12
-CARRIERS = 6
+IDENTITY_CHANNELS = 6
 PROJECTION = 128
 
 
 class Pointwise(nn.Linear):
-    """A 1×1 convolution. Its first outputs start as `carried` times its first inputs, and nothing else."""
+    """A 1×1 convolution. Its first outputs start as `initial` times its first inputs, and nothing else."""
 
-    def __init__(self, inputs: int, outputs: int, carried: Tensor | None) -> None:
+    def __init__(self, inputs: int, outputs: int, initial: Tensor | None) -> None:
         super().__init__(inputs, outputs)
-        if carried is not None:
-            rows, columns = carried.shape
-            self.weight.data[:rows], self.bias.data[:rows] = F.pad(carried, (0, inputs - columns)), 0
+        if initial is not None:
+            rows, columns = initial.shape
+            self.weight.data[:rows], self.bias.data[:rows] = F.pad(initial, (0, inputs - columns)), 0
 
     def forward(self, h: Tensor) -> Tensor:
         weight = self.weight.expand(h.shape[0], -1, -1)
@@ -37,7 +37,7 @@ def _signs(*rows: list[float]) -> Tensor:
     return torch.kron(torch.tensor(rows), torch.eye(3))
 
 
-def _passed_on() -> Tensor:
+def _through_gelu() -> Tensor:
     """(GELU(x), GELU(−x)) -> (x, −x)"""
     return _signs([1.0, -1.0], [-1.0, 1.0])
 
@@ -45,12 +45,12 @@ def _passed_on() -> Tensor:
 class FourierLayer(nn.Module):
     """irfft2(R · the lowest modes of h) + bicubic(W h), at any output size (Li et al. 2021)."""
 
-    def __init__(self, inputs: int, outputs: int, modes: int, carries: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, modes: int, identity: bool) -> None:
         super().__init__()
         self.modes = modes
         self.spectral = nn.Parameter(torch.rand(outputs, inputs, 2 * modes, modes, 2) / (inputs * outputs))
-        self.spectral.data[: CARRIERS * carries] = 0
-        self.pointwise = Pointwise(inputs, outputs, _passed_on() if carries else None)
+        self.spectral.data[: IDENTITY_CHANNELS * identity] = 0
+        self.pointwise = Pointwise(inputs, outputs, _through_gelu() if identity else None)
 
     def forward(self, h: Tensor, shape: Sequence[int]) -> Tensor:
         products = torch.einsum("oiyxr,biyxs->rsboyx", self.spectral, low_modes(h, self.modes))
@@ -61,15 +61,15 @@ class FourierLayer(nn.Module):
 class AdaptiveLayer(nn.Module):
     """The same with one block-diagonal complex MLP for all frequencies, and soft shrinkage (Guibas et al. 2021)."""
 
-    def __init__(self, size: int, width: int, carries: bool, blocks: int = 8, shrinkage: float = 0.01) -> None:
+    def __init__(self, size: int, width: int, identity: bool, blocks: int = 8, shrinkage: float = 0.01) -> None:
         super().__init__()
         self.size, self.shrinkage, block = size, shrinkage, width // blocks
         self.weights = nn.Parameter(torch.randn(2, 2, blocks, block, block) / (2 * block))  # layer, real or imaginary
         self.biases = nn.Parameter(torch.zeros(2, blocks, 2 * block, 1))
-        # Shrinkage passes no gradient near 0, so it is this gain, not the MLP, that starts at 0 for the carriers.
+        # Shrinkage passes no gradient near 0, so this gain, not the MLP, starts at 0 on the identity channels.
         self.gain = nn.Parameter(torch.ones(width, 1, 1, 1))
-        self.gain.data[: CARRIERS * carries] = 0
-        self.pointwise = Pointwise(width, width, _passed_on() if carries else None)
+        self.gain.data[: IDENTITY_CHANNELS * identity] = 0
+        self.pointwise = Pointwise(width, width, _through_gelu() if identity else None)
 
     def forward(self, h: Tensor, shape: Sequence[int]) -> Tensor:
         enlarges = list(shape) != list(h.shape[2:])
@@ -93,8 +93,8 @@ class Operator(nn.Module):
         self.size = size
         self.lift = Pointwise(5, width, _signs([1.0], [-1.0]) if identity else None)
         self.layers = nn.ModuleList(layers)
-        self.widen = Pointwise(width, PROJECTION, torch.eye(CARRIERS) if identity else None)
-        self.project = Pointwise(PROJECTION, 3, _passed_on()[:3] if identity else None)
+        self.widen = Pointwise(width, PROJECTION, torch.eye(IDENTITY_CHANNELS) if identity else None)
+        self.project = Pointwise(PROJECTION, 3, _through_gelu()[:3] if identity else None)
         self.norm = nn.BatchNorm2d(3)
         assert self.norm.running_var is not None
         self.norm.running_var.fill_(1 - self.norm.eps)
@@ -140,7 +140,7 @@ def fno(size: int, random_start: bool = False, width: int = 32) -> Operator:
 
 def uno(size: int, random_start: bool = False, width: int = 16) -> Operator:
     identity = not random_start
-    # (inputs, outputs) in units of `width`, and modes. The carriers go by the outer skip connection.
+    # (inputs, outputs) in units of `width`, and modes. The identity channels go by the outer skip connection.
     inner = [(1, 2, MODES), (2, 4, MODES // 2), (4, 2, MODES // 2), (4, 1, MODES)]
     layers = [FourierLayer(inputs * width, outputs * width, modes, False) for inputs, outputs, modes in inner]
     return UShaped(size, width, [*layers, FourierLayer(2 * width, width, MODES, identity)], identity)

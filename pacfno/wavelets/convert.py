@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from pacfno.config import Mode
 from pacfno.errors import ModelError
 from pacfno.wavelets.layers import WaveletDownsample
-from pacfno.wavelets.tracing import CONVOLUTIONS, NORMS, Edit, Refusal, Trace, each, function_name
+from pacfno.wavelets.tracing import CONVOLUTIONS, NORMS, ConversionError, Edit, Trace, each, function_name
 from pacfno.wavelets.transform import crop
 from pacfno.wavelets.widening import widenings
 
@@ -27,13 +27,13 @@ ACTIVATION_FUNCTIONS = {"relu", "relu_", "relu6", "leaky_relu", "elu", "gelu", "
 class CroppedPool(nn.Module):
     """Halves with `layer`, and crops to the size that the pool which it replaces would give."""
 
-    def __init__(self, layer: nn.Module, shrinkage: list[int]) -> None:
+    def __init__(self, layer: nn.Module, size_offsets: list[int]) -> None:
         super().__init__()
-        self.layer, self.shrinkage = layer, shrinkage
+        self.layer, self.size_offsets = layer, size_offsets
 
     def forward(self, x: Tensor) -> Tensor:
-        sides = zip(x.shape[2:], self.shrinkage, strict=True)
-        return crop(self.layer(x), [(length - lost + 1) // 2 for length, lost in sides])
+        sides = zip(x.shape[2:], self.size_offsets, strict=True)
+        return crop(self.layer(x), [(length - offset + 1) // 2 for length, offset in sides])
 
 
 def to_wavecnet(model: Network, wavelet: str | None = "haar", mode: Mode = "low") -> Network:
@@ -48,14 +48,14 @@ def to_wavecnet(model: Network, wavelet: str | None = "haar", mode: Mode = "low"
     The other modes put the mean of all bands ("average") or their concatenation ("concat") in the low band's
     place. "blur" puts BlurPool there, after a max pool of stride 1 where there was one, and uses no wavelet.
 
-    A network that cannot be converted rightly raises `ModelError` and is left as it was.
+    A network that cannot be converted correctly raises `ModelError` and is left as it was.
     """
     if mode not in get_args(Mode):
         raise ModelError(f"unknown mode {mode!r}; use {', '.join(get_args(Mode))}")
     try:
         edits = _Planner(model, wavelet, mode).plan()
-    except Refusal as refusal:
-        raise ModelError(f"cannot make a WaveCNet of {type(model).__name__}: {refusal}") from None
+    except ConversionError as error:
+        raise ModelError(f"cannot make a WaveCNet of {type(model).__name__}: {error}") from None
     for edit in edits:
         edit()
     return model
@@ -66,16 +66,16 @@ class _Planner:
 
     def __init__(self, model: nn.Module, wavelet: str | None, mode: Mode) -> None:
         self.wavelet, self.mode, self.like = wavelet, mode, next(model.parameters(), Tensor())
-        self.halving(2)  # refuses an unknown name
+        self.downsampler(2)  # refuses an unknown name
         if any(isinstance(module, (WaveletDownsample, BlurPool2d)) for module in model.modules()):
-            raise Refusal("it is one already")
+            raise ConversionError("it is one already")
         self.trace = Trace(model)
 
-    def halving(self, dims: int) -> nn.Module:
+    def downsampler(self, dims: int) -> nn.Module:
         if self.mode != "blur":
             return WaveletDownsample(str(self.wavelet), dims, mode=self.mode)
         if dims != 2:
-            raise Refusal("BlurPool is for 2D networks only")
+            raise ConversionError("BlurPool is for 2D networks only")
         return BlurPool2d(device=self.like.device, dtype=self.like.dtype)
 
     def widenings(self, source: fx.Node, users: list[fx.Node], dims: int) -> list[Edit]:
@@ -96,10 +96,12 @@ class _Planner:
             if set(stride) == {1} or (is_convolution and is_stem):
                 continue
             if set(stride) != {2} or type(module) not in (*CONVOLUTIONS, *POOLS):
-                raise Refusal(f"there is no rule for {node.target}, a {type(module).__name__} of stride {stride[0]}")
+                raise ConversionError(
+                    f"there is no rule for {node.target}, a {type(module).__name__} of stride {stride[0]}"
+                )
             edits += self.convolution(node) if is_convolution else self.pool(node)
         if not edits:
-            raise Refusal("it has no pool or convolution of stride 2 after its stem")
+            raise ConversionError("it has no pool or convolution of stride 2 after its stem")
         return edits
 
     def pool(self, node: fx.Node) -> list[Edit]:
@@ -107,15 +109,15 @@ class _Planner:
         dims = POOLS[type(pool)]
         settings = (each(getattr(pool, key, 1), dims) for key in ("kernel_size", "padding", "dilation"))
         sides = zip(*settings, strict=True)
-        shrinkage = [dilation * (kernel - 1) - 2 * padding - pool.ceil_mode for kernel, padding, dilation in sides]
-        if min(shrinkage) < 0:
-            raise Refusal(f"{node.target} gives more than half of its input's size")
-        layer = self.halving(dims)
+        size_offsets = [dilation * (kernel - 1) - 2 * padding - pool.ceil_mode for kernel, padding, dilation in sides]
+        if min(size_offsets) < 0:
+            raise ConversionError(f"{node.target} gives more than half of its input's size")
+        layer = self.downsampler(dims)
         if self.mode == "blur" and isinstance(pool, nn.MaxPool2d):
             if pool.ceil_mode:
-                raise Refusal(f"{node.target} rounds its size up, which BlurPool does not")
+                raise ConversionError(f"{node.target} rounds its size up, which BlurPool does not")
             layer = nn.Sequential(nn.MaxPool2d(pool.kernel_size, 1, pool.padding, pool.dilation), layer)
-        swap = partial(self.trace.model.set_submodule, str(node.target), CroppedPool(layer, shrinkage))
+        swap = partial(self.trace.model.set_submodule, str(node.target), CroppedPool(layer, size_offsets))
         return [swap, *self.widenings(node, list(node.users), dims)]
 
     def convolution(self, node: fx.Node) -> list[Edit]:
@@ -129,8 +131,8 @@ class _Planner:
             widened = self.widenings(last, list(last.users), dims)
         for host, before in places:
             if calls[node.target] == calls[host.target] == 1 and len(host.args) == 1:
-                return [partial(_attach, conv, self.trace.module(host), self.halving(dims), before), *widened]
-        raise Refusal(f"no layer of its own can hold the low band that follows {node.target}")
+                return [partial(_attach, conv, self.trace.module(host), self.downsampler(dims), before), *widened]
+        raise ConversionError(f"no layer of its own can hold the low band that follows {node.target}")
 
     def end_of_unit(self, convolution: fx.Node) -> tuple[fx.Node, bool]:
         """The last of a convolution, its norm and its activation, and whether it has an activation."""
@@ -149,7 +151,7 @@ class _Planner:
 def _check_pool_function(node: fx.Node) -> None:
     arguments = dict(zip(("input", "kernel_size", "stride"), node.args, strict=False)) | dict(node.kwargs)
     if 2 in each(arguments.get("stride") or arguments.get("kernel_size"), 1):
-        raise Refusal(f"it pools with the function {function_name(node)}, where a layer is needed")
+        raise ConversionError(f"it pools with the function {function_name(node)}, where a layer is needed")
 
 
 def _attach(conv: Any, host: nn.Module, low_band: nn.Module, before: bool) -> None:

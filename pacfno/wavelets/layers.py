@@ -10,7 +10,7 @@ from pacfno.wavelets.filters import filter_bank, mean_of
 from pacfno.wavelets.transform import analyse, crop, synthesise
 
 # Up to this many taps, one pass with the filters' outer product is faster than a pass for each axis.
-MOST_JOINT_TAPS = 5
+MAX_JOINT_TAPS = 5
 
 
 class WaveletLayer(nn.Module):
@@ -98,7 +98,7 @@ class WaveletDownsample(WaveletLayer):
         self.check(x)
         if self.mode == "concat":
             return torch.stack([band.movedim(1, -1) for band in self.bands(x)], dim=-1).flatten(-2).movedim(-1, 1)
-        if len(self.filter.taps) <= MOST_JOINT_TAPS:
+        if len(self.filter.taps) <= MAX_JOINT_TAPS:
             return analyse(x, self.filter, range(self.dims), self.periodic)
         for axis in range(self.dims):
             x = analyse(x, self.filter, [axis], self.periodic)

@@ -14,8 +14,8 @@ NORMS = BatchNorm | nn.GroupNorm | nn.Identity
 Edit = Callable[[], None]
 
 
-class Refusal(Exception):
-    """Says why a network cannot be converted rightly."""
+class ConversionError(Exception):
+    """Says why a network cannot be converted correctly."""
 
 
 class Trace:
@@ -24,7 +24,7 @@ class Trace:
         try:
             self.nodes = list(_Tracer().trace(model).nodes)
         except Exception as error:
-            raise Refusal(f"torch.fx cannot trace it ({error})") from error
+            raise ConversionError(f"torch.fx cannot trace it ({error})") from error
         self.calls = Counter(node.target for node in self.nodes if node.op == "call_module")
 
     def module(self, node: fx.Node) -> Any:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from pacfno.wavelets.tracing import CONVOLUTIONS, Edit, Refusal, Trace, function_name
+from pacfno.wavelets.tracing import CONVOLUTIONS, ConversionError, Edit, Trace, function_name
 
 CHANNELWISE = (nn.Identity, nn.Dropout, nn.Flatten, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 
@@ -27,7 +27,7 @@ def widenings(trace: Trace, source: fx.Node, users: list[fx.Node], dims: int) ->
         elif function_name(user) in ("add", "iadd") and getattr(block := _owner(trace, user), "downsample", 0) is None:
             yield partial(_add_shortcut, block, _channels(trace, source), dims)
         else:
-            raise Refusal(f"{user.target if module else user.name} cannot be widened for the concat mode")
+            raise ConversionError(f"{user.target if module else user.name} cannot be widened for the concat mode")
 
 
 def _owner(trace: Trace, node: fx.Node) -> nn.Module:
@@ -38,7 +38,7 @@ def _owner(trace: Trace, node: fx.Node) -> nn.Module:
 def _channels(trace: Trace, node: fx.Node) -> int:
     while type(trace.module(node)) not in CONVOLUTIONS:
         if not node.all_input_nodes or "cat" in function_name(node):
-            raise Refusal(f"the concat mode cannot tell how many channels {node.name} has")
+            raise ConversionError(f"the concat mode cannot tell how many channels {node.name} has")
         node = node.all_input_nodes[0]
     return int(trace.module(node).out_channels)
 

@@ -55,7 +55,7 @@ def test_fno_has_the_authors_size():
 
 @pytest.mark.parametrize("side", [25, 32])
 def test_a_fourier_layer_is_the_papers_equation(side):
-    layer, h = rivals.FourierLayer(4, 5, 6, carries=False).double(), torch.randn(2, 4, side, side, dtype=torch.float64)
+    layer, h = rivals.FourierLayer(4, 5, 6, identity=False).double(), torch.randn(2, 4, side, side, dtype=torch.float64)
     bins, kept = torch.fft.rfft2(h), torch.arange(-6, 6)
     filtered = bins.new_zeros(2, 5, side, side // 2 + 1)
     filtered[:, :, kept, :6] = torch.einsum(
