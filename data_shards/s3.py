@@ -135,7 +135,9 @@ def _refusal(url: str, error: exceptions.ClientError, signed: bool) -> DataError
     if status == 404:
         return MissingFile(f"{url} does not exist")
     if status == 429:
-        return _Retriable(f"S3 is limiting the rate of requests for {url}; use fewer loader processes, or a cache")
+        spent = error.response["ResponseMetadata"].get("RetryAttempts", 0) + 1 >= _attempts()  # newer boto3 retries it
+        kind = Unreachable if spent else _Retriable
+        return kind(f"S3 is limiting the rate of requests for {url}; use fewer loader processes, or a cache")
     if signed and code in EXPIRED:
         return _Retriable(f"S3 takes the AWS credentials for {url} as expired ({code}); renew them")
     if not signed and status in (401, 403):
@@ -174,7 +176,7 @@ def pieces(url: str, start: int, length: int | None) -> Iterator[bytes]:
         time.sleep(0.02 * resume**2)
 
 
-def _get(client: Any, name: dict[str, str], **arguments: str) -> Any:
+def _get(client: Any, name: dict[str, str], /, **arguments: str) -> Any:
     try:
         return client.get_object(**name, **arguments)
     except exceptions.ClientError as error:
