@@ -110,6 +110,8 @@ def _gather(
 ) -> Iterator[Sent]:
     transfer.enter_thread()
     under_way: deque[int] = deque()
+    # Held until the consumer has moved on, so that this thread pays the milliseconds of unmapping a large batch.
+    recent: deque[dict[Any, Tensor]] = deque(maxlen=READY_BATCHES + 2)
 
     def ask(slot: int) -> None:
         if request := next(requests, None):
@@ -125,6 +127,7 @@ def _gather(
         pieces = [piece for channel in channels if (piece := _reply(channel))]
         batch_size = sum(len(piece.positions) for piece in pieces)
         blocks = transfer.blocks(batch_size, pieces[0].row_bytes)
+        recent.append(blocks)
         ring.read_blocks(descriptor, slot, _arrays(blocks))
         ask(slot)
         if not sized:  # the first batch shows how many more fit

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import threading
@@ -131,10 +132,22 @@ def test_shared_memory_is_bounded_and_not_in_dev_shm(shards, shared, monkeypatch
     assert not ours & (set(Path("/dev/shm").iterdir()) - before)
 
 
+def test_a_limit_on_file_sizes_is_kept_or_named(shards, shared):
+    before, loader = resource.getrlimit(resource.RLIMIT_FSIZE), ShardLoader(shards, "train", 8, [8], workers=shared)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**8, before[1]))
+    try:
+        assert plain(loader.epoch(0)) == plain(ShardLoader(shards, "train", 8, [8]).epoch(0))
+        with pytest.raises(DataError, match="ulimit -f"):
+            next(loader.epoch(0, needs=lambda step: [224]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 DEVICES = [
     "cpu",
     "meta",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+    pytest.param("cuda", marks=[pytest.mark.cuda, NEEDS_GPU]),
 ]
 
 
@@ -160,7 +173,8 @@ def test_batches_arrive_on_the_device(shards, shared, tmp_path, device, pooled):
             assert torch.equal(got.targets[row]["boxes"], expected.targets[row]["boxes"])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.cuda
+@NEEDS_GPU
 def test_a_freed_batch_is_not_overwritten_while_the_gpu_is_behind(shards, shared):
     sums = []
     for batch in ShardLoader(shards, "train", 8, [64], workers=shared, device=torch.device("cuda")).stream(range(30)):
