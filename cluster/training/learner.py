@@ -18,6 +18,7 @@ from cluster.errors import RunError
 from cluster.tasks import create_task
 from cluster.training.batchnorm import allow_lone_samples, synchronise_norms
 from cluster.training.compilation import CompiledMethods
+from cluster.training.convolutions import convolve_tiny_maps_in_float32
 from cluster.training.optimizer import create_optimizer, optimizer_tensors, restore_optimizer
 from cluster.training.schedule import Stage
 from data_shards.batches import Batch
@@ -39,6 +40,8 @@ class Learner:
             synchronise_norms(model)
         elif config.batch_size < 2 * context.world_size * config.optimizer.accumulate:
             allow_lone_samples(model)
+        if context.device.type == "cpu" and context.dtype(config.precision) == torch.bfloat16:
+            convolve_tiny_maps_in_float32(model)
         decay = config.optimizer.ema
         self.average = ModelEmaV3(model, decay, use_warmup=True) if decay else None
         self.task = create_task(model, teacher, config, context)

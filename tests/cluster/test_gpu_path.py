@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from cluster.config import recipes
 from cluster.distributed.context import Context
+from cluster.training.convolutions import convolve_tiny_maps_in_float32
 from cluster.training.learner import Learner
 from cluster.training.schedule import plan_stages
 from data_shards.batches import Batch
@@ -277,6 +278,17 @@ def assert_follows_float32(precision, context):
 @pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=slow)])
 def test_steps_in_half_precision_follow_those_in_float32(precision, backend):
     assert_follows_float32(precision, Rehearsal(backend=backend))
+
+
+@pytest.mark.parametrize(("kind", "shape", "stride"), [(nn.Conv3d, (2, 2, 2), 1), (nn.Conv2d, (1, 1), 2)])
+def test_a_cpus_bfloat16_gradient_is_right_on_a_map_smaller_than_the_kernel(kind, shape, stride):
+    torch.manual_seed(0)
+    conv, x = kind(64, 64, 3, stride, 1), torch.randn(4, 64, *shape)
+    expected = torch.autograd.grad(conv(x).sum(), conv.weight)
+    convolve_tiny_maps_in_float32(conv)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = conv(x)
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), conv.weight), expected)
 
 
 @pytest.mark.cuda
