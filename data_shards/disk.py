@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from filelock import FileLock
+
 from data_shards.errors import DataError, MissingFile
 
 UNFINISHED = ".unfinished"  # ends the name of a file while it is being written
@@ -67,3 +69,10 @@ def stamp(path: str) -> str:
 def remove(path: str) -> None:
     with _request(path, "remove") as file:
         file.unlink(missing_ok=True)
+
+
+def write_if_unchanged(path: str, content: bytes, expected: bytes | None) -> None:
+    with _request(path, "write") as file, FileLock(file.with_name(f".{file.name}.lock")):
+        if (file.read_bytes() if file.exists() else None) == expected:
+            with writing(path) as opened:
+                opened.write(content)

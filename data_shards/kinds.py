@@ -14,7 +14,7 @@ from data_shards import voxels
 from data_shards.batches import Collation, Shape, listed, stacked
 from data_shards.images import Picture
 from data_shards.reader import Sample
-from data_shards.views import LONG_SIDE, Augmentation, as_tensor, evaluation_views, scene_views, training_views
+from data_shards.views import LONG_SIDE, Augmentation, as_tensor, detection_views, evaluation_views, training_views
 
 Decoded = tuple[list[Tensor], Any]  # a uint8 view for each resolution, and the target
 
@@ -55,7 +55,7 @@ def detection_sample(sample: Sample, resolutions: Sequence[int], draw: Draw | No
     size = torch.tensor([annotation["width"], annotation["height"]])
     corner, extent = torch.tensor(annotation["boxes"], dtype=torch.float64).view(-1, 2, 2).unbind(1)
     boxes = torch.cat([corner / size, (corner + extent) / size], dim=1)
-    views = scene_views(as_tensor(Picture(sample.image).pixels()), resolutions)
+    views = detection_views(as_tensor(Picture(sample.image).pixels()), resolutions)
     if draw and draw.flips:
         views, boxes[:, [0, 2]] = [view.flip(2) for view in views], 1 - boxes[:, [2, 0]]
     return views, {  # arrays, which pass between processes far faster than tensors

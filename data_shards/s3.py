@@ -221,3 +221,21 @@ def stamp(url: str) -> str:
 
 def remove(url: str) -> None:
     _call(url, lambda client, name: client.delete_object(**name))
+
+
+def write_if_unchanged(url: str, content: bytes, expected: bytes | None) -> None:
+    def put(client: Any, name: dict[str, str]) -> None:
+        condition = {"IfNoneMatch": "*"}
+        if expected is not None:
+            reply = client.get_object(**name)
+            if reply["Body"].read() != expected:
+                return
+            condition = {"IfMatch": reply["ETag"]}
+        try:
+            client.put_object(**name, **condition, Body=content)
+        except exceptions.ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] not in (409, 412):  # another writer was first
+                raise
+
+    with suppress(MissingFile):
+        _call(url, put)

@@ -96,3 +96,8 @@ def remove_unfinished(folder: str) -> None:
     for name in sizes(folder):
         if name.endswith(disk.UNFINISHED):
             remove(join(folder, name))
+
+
+def write_if_unchanged(location: str, content: bytes, expected: bytes | None) -> None:
+    """Write only if the file holds `expected`, or for None is absent. Of several who try at once, one succeeds."""
+    _backend(location).write_if_unchanged(location, content, expected)

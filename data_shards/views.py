@@ -75,7 +75,7 @@ def evaluation_views(picture: Picture, resolutions: Sequence[int], cropped: bool
     return [resize(image, r, r) if cropped else centre_view(image, r) for r in resolutions]
 
 
-def scene_views(image: Tensor, resolutions: Sequence[int]) -> list[Tensor]:
+def detection_views(image: Tensor, resolutions: Sequence[int]) -> list[Tensor]:
     """The whole image, with its short side at each resolution, or less if it is very long."""
     height, width = image.shape[1:]
     scales = (r / max(min(height, width), max(height, width) / LONG_SIDE) for r in resolutions)

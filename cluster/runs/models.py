@@ -59,4 +59,4 @@ def _local_copy(name: str) -> Iterator[Path]:
         try:
             yield path
         except ModelError as error:
-            raise ModelError(str(error).replace(str(path), location)) from None
+            raise type(error)(str(error).replace(str(path), location)) from None

@@ -5,9 +5,10 @@ import io
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cluster.runs.folder import RESULTS, RunFolder
+from cluster.runs.folder import REPORT, RESULTS, RESULTS_CSV, RunFolder
 from data_shards import storage
 from data_shards.manifest import ShardSet
 
@@ -15,6 +16,25 @@ FORMAT_VERSION = 1
 CONDITION = ("model", "resolution", "corruption", "severity", "attack")
 
 Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `pacfno.train` and `pacfno.evaluate` give. A training's serves wherever a model's path does."""
+
+    folder: str
+    results: dict[str, Any] = field(repr=False)  # the content of results.json
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(self.results["rows"])
+
+    @property
+    def report(self) -> str:
+        return storage.join(self.folder, REPORT)
+
+    def __fspath__(self) -> str:
+        return self.folder
 
 
 class Score(NamedTuple):
@@ -74,8 +94,8 @@ def write_results(folder: RunFolder, results: dict[str, Any]) -> None:
     rows = [
         {**{key: value for key, value in row.items() if key != "metrics"}, **row["metrics"]} for row in results["rows"]
     ]
-    storage.write(folder / "results.csv", to_csv(rows))
-    storage.write(folder / RESULTS, json.dumps({"format_version": FORMAT_VERSION, **results}, indent=1))
+    folder.write(RESULTS_CSV, to_csv(rows))
+    folder.write(RESULTS, json.dumps({"format_version": FORMAT_VERSION, **results}, indent=1))
 
 
 def read_results(folder: RunFolder) -> dict[str, Any]:
