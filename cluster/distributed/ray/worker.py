@@ -1,9 +1,10 @@
-"""The parts of a launch that run inside Ray's processes: in each worker, and in the controller."""
+"""What runs in each Ray Train worker."""
 
 import pickle
+import threading
 import time
-import uuid
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,48 +12,75 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
-from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
+from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, get_device
-from ray.train.torch.config import _TorchBackend
-from ray.train.v2._internal.execution.callback import ControllerCallback
-from ray.util.queue import Queue
 
-from cluster.distributed.context import Context
-from cluster.errors import USER_ERRORS, RunError
+from cluster.distributed.context import CPU, Context
+from cluster.distributed.process import tune_gc
+from cluster.distributed.ray.mailbox import watch_stop_flag
+from cluster.distributed.retries import WorkerCrash, memory_errors
+from cluster.errors import USER_ERRORS, RunError, Stopped
 from data_shards import storage
-from data_shards.errors import MissingFile, Unreachable
-from pacfno.cli import tune_gc
+from data_shards.errors import MissingFile
+
+PREEMPTION_POLL_SECONDS = 1
 
 
 def work(payload: dict[str, Any]) -> None:
     tune_gc()
-    train_context, mailbox = ray.train.get_context(), payload["mailbox"]
-    context = Context(
-        rank=train_context.get_world_rank(),
-        world_size=train_context.get_world_size(),
-        device=get_device(),
-        cores=_own_cores(),
-        deliver=mailbox.put,
-        preempted=lambda: ray.train.get_preemption_info() is not None,
-    )
+    mailbox, world_size = payload["mailbox"], ray.train.get_context().get_world_size()
+    stop = watch_stop_flag(mailbox)
     try:
-        _check_shared(payload["shared"])
-        ray.get(payload["function"])(context)
+        with memory_errors():
+            context, job = _join(payload, stop), ray.get(payload["job"])
+            _check_shared(job.shared)
+            job.function(context)
+        outcome = "finished"
+    except Stopped:
+        outcome = "stopped"
     except Exception as error:
-        if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error):
-            text = "a worker ran out of memory; lower batch_size or, in training, raise optimizer.accumulate"
-        elif isinstance(error, USER_ERRORS) and not isinstance(error, Unreachable):
-            text = str(error)
-        else:
-            raise  # worth a retry
-        mailbox.put({"kind": "mistake", "text": text})
-        time.sleep(60)  # the caller now ends the run; raising first would have Ray Train retry it
+        roll_call = 0 if isinstance(error, USER_ERRORS) else world_size
+        ray.get(mailbox.fail.remote(pickle.dumps(_portable(error)), roll_call))
         raise
+    ray.get(mailbox.put.remote({"kind": outcome}))  # by now this rank's earlier events have arrived too
 
 
-def _own_cores() -> int:
+def _join(payload: dict[str, Any], stop: Callable[[], bool]) -> Context:
+    own, mailbox = ray.train.get_context(), payload["mailbox"]
+    rank, world_size = own.get_world_rank(), own.get_world_size()
+    device = get_device() if payload["on_gpu"] else CPU
+    if payload["on_gpu"] and device.type != "cuda":
+        raise RunError(
+            f"the node {ray.util.get_node_ip_address()} has a GPU, but torch {torch.__version__} cannot use it; "
+            "install NVIDIA's driver and a CUDA build of torch, or give --device cpu"
+        )
+    if payload["rendezvous"]:
+        backend = "nccl" if payload["on_gpu"] else "gloo"
+        dist.init_process_group(backend, payload["rendezvous"], rank=rank, world_size=world_size)
+    else:
+        threading.Thread(target=_stop_on_preemption, args=(mailbox,), daemon=True).start()
+    return Context(rank, world_size, device, _own_cores(payload["on_gpu"]), mailbox.put.remote, stop)
+
+
+def _stop_on_preemption(mailbox: Any) -> None:
+    """Ray's answer comes through a barrier of all workers, which the training thread must not wait at."""
+    while ray.train.get_preemption_info() is None:
+        time.sleep(PREEMPTION_POLL_SECONDS)
+    mailbox.request_stop.remote()
+
+
+def _portable(error: Exception) -> Exception:
+    """Any other exception may fail to be pickled, and would lose its traceback."""
+    if isinstance(error, USER_ERRORS):
+        return error
+    crash = WorkerCrash(f"{type(error).__name__}: {error}")
+    crash.add_note("".join(traceback.format_exception(error)))
+    return crash
+
+
+def _own_cores(on_gpu: bool) -> int:
     """A CPU worker's reservation, or a GPU worker's share of its node."""
-    if get_device().type != "cuda":
+    if not on_gpu:
         return torch.get_num_threads()
     here = ray.get_runtime_context().get_node_id()
     node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
@@ -65,67 +93,19 @@ def _check_shared(locations: Sequence[str]) -> None:
             storage.stamp(location)
         except MissingFile:
             raise RunError(
-                f"the node {ray.util.get_node_ip_address()} cannot see {location.rpartition('/')[0]}; "
-                "on several nodes, "
-                "put --data, --out and PACFNO_STORAGE on S3 or on a disk that they share"
+                f"the node {ray.util.get_node_ip_address()} cannot see {location.rpartition('/')[0]}; on several "
+                "nodes, put --data, --out and PACFNO_STORAGE on S3 or on a disk that they share"
             ) from None
-
-
-class Relay(ControllerCallback):
-    """Tells the caller of restarts, and hands it the controller, which is how a run is ended early."""
-
-    def __init__(self, mailbox: Queue) -> None:
-        self.mailbox = mailbox
-
-    def after_controller_start(self, train_run_context: Any) -> None:
-        # Pickled, or the mailbox would import Ray Train to hold it.
-        self._post({"kind": "controller", "handle": pickle.dumps(ray.get_runtime_context().current_actor)})
-
-    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
-        state = type(current_state).__name__
-        if state == "RestartingState":
-            error = current_state.training_failed_error
-            cause, details = outside_cause(error), str(error).strip()
-            text, traceback = (cause, None) if cause else (details.splitlines()[-1], details)
-            self._post({"kind": "restart", "text": text, "traceback": traceback})
-        if state in ("RestartingState", "ReschedulingState"):
-            # Ray Train sizes an elastic run from a count of the nodes that is otherwise up to 20 s old.
-            get_or_create_autoscaling_coordinator()._tick.remote()
-
-    def _post(self, event: dict[str, Any]) -> None:
-        self.mailbox.actor.put.remote(event)  # without waiting: this runs in the controller's event loop
-
-
-def outside_cause(error: BaseException) -> str | None:
-    """Why the workers failed, if it was not a bug."""
-    texts = [str(failure) for failure in getattr(error, "worker_failures", {}).values()]
-    for text in texts:
-        if f"{Unreachable.__name__}: " in text:
-            return text.rpartition(f"{Unreachable.__name__}: ")[2].splitlines()[0]
-    lost = ("actor", "Connection reset", "Connection closed")
-    # A rank's crash resets its peers' connections too, so every failure has to look like a loss.
-    if all(any(word in text for word in lost) for text in texts) and texts:
-        return "a worker was killed, perhaps for lack of memory, or its node was lost"
-    return None
 
 
 @dataclass
 class FileRendezvous(TorchConfig):
-    """For workers on one machine. torch's TCP rendezvous would listen on every address."""
-
-    folder: str = ""
+    """Workers on one machine meet through a file. torch's TCP rendezvous would listen on every address."""
 
     @property
-    def backend_cls(self) -> type[_TorchBackend]:
-        return _FileBackend
+    def backend_cls(self) -> type[Backend]:
+        return _NoSetUp
 
 
-class _FileBackend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        url, count = f"file://{backend_config.folder}/{uuid.uuid4().hex}", len(worker_group)
-        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
-        ray.get([worker_group.execute_single_async(i, _join, backend, url, i, count) for i in range(count)])
-
-
-def _join(backend: str, url: str, rank: int, count: int) -> None:
-    dist.init_process_group(backend, url, rank=rank, world_size=count)
+class _NoSetUp(Backend):
+    share_cuda_visible_devices = True
