@@ -1,14 +1,15 @@
 """Configuration as flat, dotted keys: from YAML files and the command line to checked settings."""
 
+import os
+import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from cluster.errors import RunError
-from data_shards import storage
 from pacfno.errors import suggestion
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -57,32 +58,33 @@ def build(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
             cause = first["ctx"]["error"]  # one about a whole section names its keys itself
             raise RunError(f"{key}: {cause}" if key in values else str(cause)) from None
         reason = first["msg"].replace("Input should", "it should").replace("valid tuple", "list, like [32,64]")
-        raise RunError(f"{key} cannot be {values.get(key)!r}: {reason}") from None
+        raise RunError(f"{key} cannot be {reprlib.repr(values.get(key))}: {reason}") from None
 
 
 def to_yaml(settings: BaseModel, without: set[str] | None = None) -> str:
     return yaml.safe_dump(settings.model_dump(mode="json", exclude=without), sort_keys=False, allow_unicode=True)
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # PyYAML lets the later of two equal keys win, which would drop a whole section in silence.
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+def from_keywords(options: Mapping[str, Any], *schemas: type[BaseModel]) -> dict[str, Any]:
+    """Flat values from a Python call: sections may be dictionaries, paths need not be text, and one item is a list."""
+    known = {key: field for schema in schemas for key, field in fields(schema)}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return list(map(plain, value))
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    values = {key: plain(value) for key, value in flatten(options).items()}
+    lone = (key for key, value in values.items() if isinstance(value, (str, int, float)) and key in known)
+    return values | {key: [values[key]] for key in lone if takes_only_lists(known[key].annotation)}
 
 
-def read_yaml(location: str) -> dict[Any, Any]:
-    try:
-        tree = yaml.load(storage.read(location), _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise RunError(f"line {line} of {location} is not valid YAML: {error.problem}") from None
-    except yaml.YAMLError:
-        raise RunError(f"{location} is not UTF-8 text; save it as UTF-8") from None
-    if not isinstance(tree, dict):
-        raise RunError(f"{location} should hold lines of `key: value`")
-    return tree
+def takes_list(kind: Any) -> bool:
+    return get_origin(kind) is tuple or any(map(takes_list, get_args(kind)))
+
+
+def takes_only_lists(kind: Any) -> bool:
+    def takes_number(kind: Any) -> bool:
+        return kind is int or (get_origin(kind) is not tuple and any(map(takes_number, get_args(kind))))
+
+    return takes_list(kind) and not takes_number(kind)

@@ -1,10 +1,13 @@
 """Every key of a training run. The docstrings are what `--help` shows."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from pacfno.config import ModelConfig, Section
+
+MAX_RESOLUTION, MAX_RESOLUTIONS, MAX_WORKERS, MAX_BATCH, MAX_EPOCHS = 4096, 32, 4096, 65_536, 100_000
 
 
 def _ordered(workers: Any) -> Any:
@@ -13,115 +16,121 @@ def _ordered(workers: Any) -> Any:
     return workers
 
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Resolution = Annotated[int, Field(ge=4)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Resolution = Annotated[int, Field(ge=4, le=MAX_RESOLUTION)]
+Resolutions = Annotated[tuple[Resolution, ...], Field(max_length=MAX_RESOLUTIONS)]
+BatchSize = Annotated[int, Field(gt=0, le=MAX_BATCH)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Workers = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt] | None, AfterValidator(_ordered)]
+WorkerCount = Annotated[int, Field(gt=0, le=MAX_WORKERS)]
+Workers = Annotated[WorkerCount | tuple[WorkerCount, WorkerCount] | None, AfterValidator(_ordered)]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Device = Literal["auto", "cpu", "gpu"]
 
 
 class StageConfig(Section):
-    epochs: NonNegativeFloat = 0
-    """Passes over the training split; 0 skips the stage."""
+    epochs: Annotated[float, Field(ge=0, le=MAX_EPOCHS)] = 0
+    """Epochs to train; 0 skips the stage."""
     min_steps: NonNegativeInt = 0
-    """Lengthens the stage on a small data set."""
+    """Minimum number of steps, which lengthens the stage on a small data set."""
     lr: PositiveFloat = 1e-3
-    """The peak learning rate of a new head and, times optimizer.front_lr_scale, of the front."""
+    """Peak learning rate of a new head and, times optimizer.front_lr_scale, of the front."""
     backbone_lr: NonNegativeFloat | None = None
-    """The backbone's; null means lr, and 0 freezes it."""
-    warmup: Share = 0.1
-    """The share of the stage over which the rates rise."""
+    """Peak learning rate of the backbone; null means lr, and 0 freezes it."""
+    warmup: Fraction = 0.1
+    """Warm-up, as a fraction of the stage."""
     decay: Literal["cosine", "step"] = "cosine"
-    """cosine, to zero, or step."""
+    """Learning-rate schedule."""
     decay_every: PositiveFloat = 30
-    """Under step decay, the rates fall to a tenth after each so many epochs."""
+    """Step decay: epochs between drops of the learning rate to a tenth."""
     decay_at: tuple[PositiveFloat, ...] = ()
-    """Or after these epochs."""
+    """Step decay: milestone epochs, in place of decay_every."""
 
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
-    """adamw or sgd."""
+    """Optimiser."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """SGD's momentum, or Adam's first beta."""
+    """SGD's momentum, or Adam's beta1."""
     weight_decay: NonNegativeFloat = 0.01
-    """Applies to the backbone's weights and to the front's spectral weights."""
+    """Weight decay of the backbone's weights and the front's spectral weights."""
     decay_norms: bool = False
-    """Decay the backbone's norms and biases too."""
+    """Apply weight decay to the backbone's norms and biases too."""
     front_lr_scale: PositiveFloat = 1
-    """The front learns at this times the stage's lr."""
+    """Learning-rate multiplier for the front."""
     spectral_lr_scale: PositiveFloat = 1
-    """The front's spectral weights, R, learn at this times the rest of it."""
+    """Further learning-rate multiplier for the front's spectral weights."""
     clip: PositiveFloat | None = None
-    """The largest gradient norm."""
-    accumulate: PositiveInt = 1
-    """Each worker takes its share of a batch in this many passes, to save memory."""
+    """Clip the gradient norm to this."""
+    accumulate: BatchSize = 1
+    """Gradient accumulation steps. They save memory; the batch size stays the same."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The decay of a moving average of the weights, which is then what is validated and saved."""
+    """Decay of the weights' exponential moving average, which is then what is validated and saved."""
 
 
 class AugmentConfig(Section):
     smallest_crop: Annotated[float, Field(gt=0, le=1)] = 0.08
-    """The least share of an image's area that a random crop covers."""
+    """Minimum scale of the random resized crop, as a fraction of the image's area."""
     flip: bool = True
-    """Mirror half of the images."""
+    """Random horizontal flip."""
     policy: Literal["imagenet", "rand", "trivial"] | None = None
     """AutoAugment (imagenet), RandAugment (rand) or TrivialAugment (trivial)."""
-    erasing: Share = 0
-    """The probability of random erasing."""
+    erasing: Fraction = 0
+    """Random erasing probability."""
     mixup: NonNegativeFloat = 0
-    """Mixup's alpha."""
+    """Mixup alpha."""
     cutmix: NonNegativeFloat = 0
-    """CutMix's alpha. With mixup too, each step draws one of them."""
-    label_smoothing: Share = 0
-    """The share of a label's weight that is spread over all classes."""
+    """CutMix alpha. With mixup too, each step draws one of them."""
+    label_smoothing: Fraction = 0
+    """Label smoothing."""
 
 
 class CheckpointConfig(Section):
     every_minutes: PositiveFloat = 10
-    """The time between checkpoints. There is also one at the end of each epoch and stage."""
+    """Minutes between checkpoints. There is also one at the end of each epoch and stage."""
     every_steps: PositiveInt | None = None
-    """Also save after each so many steps."""
+    """Also save a checkpoint every N steps."""
     keep: PositiveInt = 2
-    """How many to keep."""
+    """Number of checkpoints to keep."""
 
 
 class LoaderConfig(Section):
-    processes: NonNegativeInt | None = None
-    """Decoding processes for each worker; by default its spare cores on a GPU, and none on a CPU."""
+    processes: Annotated[int, Field(ge=0, le=256)] | None = None
+    """Data-loading processes for each worker; by default its spare cores on a GPU, and none on a CPU."""
     cache_gb: NonNegativeFloat = 0
-    """The most that each node keeps on its disk of shards on S3."""
+    """Size of each node's disk cache of shards on S3, in GB."""
 
 
 class Config(Section):
     data: str = "demo"
-    """A shard set (folder or s3://), a source that `pacfno shard` reads, or demo."""
+    """A folder of images, a data set as downloaded, a shard set (folder or s3://), or demo."""
     out: str | None = None
-    """The run folder, local or s3://; by default under PACFNO_STORAGE, named for the configuration."""
+    """Run folder, local or s3://; by default under PACFNO_STORAGE, named for the configuration."""
     workers: Workers = None
-    """A number, or [min,max] for an elastic run; by default every GPU."""
+    """DDP workers: a number, or MIN MAX for an elastic run; by default one a GPU, or two on CPUs."""
+    device: Device = "auto"
+    """auto uses GPUs if the machine or cluster has any, or can launch some."""
     seed: Seed = 0
-    """Decides the starting weights, the sample order and the augmentation."""
-    batch_size: PositiveInt = 256
-    """Images in a step, over all workers."""
-    resolutions: tuple[Resolution, ...] = (32, 64, 128)
-    """Stage 2 trains at, and validation measures, those below the model's size, and that size."""
+    """Random seed for the initial weights, the sample order and the augmentation."""
+    batch_size: BatchSize = 256
+    """Global batch size, over all workers."""
+    resolutions: Resolutions = (32, 64, 128)
+    """Low resolutions for stage 2 and validation, beside the model's own size."""
     distill: NonNegativeFloat = 0
-    """The weight, beside the labels' 1, of the original network's answer at full size, if it knows the classes."""
+    """Distillation loss weight. The teacher is the pretrained network at full size, if it knows the classes."""
     precision: Precision = "auto"
-    """auto, bf16, fp16 or fp32."""
+    """Mixed precision; auto is the fastest type that the hardware has."""
     compile: bool = True
-    """Run the backbone through torch.compile on a GPU."""
+    """Use torch.compile on a GPU."""
     sync_batchnorm: bool = False
-    """Take batch statistics over all GPUs."""
+    """Use SyncBatchNorm across GPUs."""
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0
-    """Validate on this share of each training class (at most 50 images), and do not train on it."""
+    """Validate on this fraction of each training class (at most 50 images), and do not train on it."""
     validate_every: PositiveFloat | None = None
     """Epochs between validations. There is always one before training and after each stage."""
     log_every: PositiveInt = 10
-    """Steps between lines of metrics.jsonl."""
+    """Logging interval, in steps."""
     retries: NonNegativeInt = 3
-    """Restarts after a crash. Those after an announced pre-emption are not counted."""
+    """Restarts after failures since the last checkpoint. An announced pre-emption is no failure."""
     model: ModelConfig = ModelConfig()
     stage1: StageConfig = StageConfig()
     stage2: StageConfig = StageConfig()
@@ -134,10 +143,21 @@ class Config(Section):
 # Where and how a run is carried out, not what it trains. These may change when it is resumed.
 # The data is compared by its content, not by its path.
 OPERATIONAL = (
-    "data", "out", "workers", "precision", "compile", "validate_every", "log_every", "retries",
+    "data", "out", "workers", "device", "precision", "compile", "validate_every", "log_every", "retries",
     "optimizer.accumulate", "checkpoint", "loader",
 )  # fmt: skip
 
 
 def is_operational(key: str) -> bool:
     return key in OPERATIONAL or key.partition(".")[0] in OPERATIONAL
+
+
+def ignored_keys(values: Mapping[str, Any]) -> dict[str, str]:
+    """Schedule keys that do nothing beside the other `values`, each with the option that would make it count."""
+    cures: dict[str, str] = {}
+    for stage in ("stage1", "stage2"):
+        if values[f"{stage}.decay"] != "step":
+            cures |= dict.fromkeys((f"{stage}.decay_at", f"{stage}.decay_every"), f"--{stage}.decay step")
+        elif values[f"{stage}.decay_at"]:
+            cures[f"{stage}.decay_every"] = f"--{stage}.decay_at []"
+    return cures
