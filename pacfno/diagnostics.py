@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pacfno.fourier.pacfno import PACFNO, Blocks
-from pacfno.model import Classifier
+from pacfno.model import Model
 
 
 @torch.no_grad()
@@ -22,7 +22,7 @@ def spectral_response(front: PACFNO) -> Tensor:
 
 
 @torch.no_grad()
-def feature_maps(model: Classifier, images: Tensor) -> Tensor | None:
+def feature_maps(model: Model, images: Tensor) -> Tensor | None:
     """(B, C, h, w): the last activations at a quarter of the backbone's size, or None if it has none."""
     found: list[Tensor] = []
 

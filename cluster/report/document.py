@@ -12,7 +12,7 @@ import matplotlib.figure
 import numpy as np
 
 from cluster.report.tables import Table
-from data_shards import storage
+from cluster.runs.folder import REPORT, RunFolder
 
 DPI = 150
 CSS_PIXELS_PER_INCH = 96
@@ -50,8 +50,8 @@ def render(title: str, caption: str, figure: matplotlib.figure.Figure) -> Figure
     return Figure(title, caption, file.getvalue(), round(figure.get_figwidth() * CSS_PIXELS_PER_INCH))
 
 
-def write_page(location: str, title: str, summary: str, parts: Sequence[Figure | Table | None]) -> None:
+def write_page(folder: RunFolder, title: str, summary: str, parts: Sequence[Figure | Table | None]) -> None:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    storage.write(location, template.render(title=title, summary=summary, parts=[part for part in parts if part]))
+    folder.write(REPORT, template.render(title=title, summary=summary, parts=[part for part in parts if part]))

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-LEAST_SCORE = 0.5  # of a detection that is shown
-LEAST_SIDE = 480  # a smaller image is enlarged, so that names can be read
+MIN_SIDE = 480  # a smaller image is enlarged, so that names can be read
 
 
 def with_boxes(view: Tensor, boxes: Tensor, names: Sequence[str], notes: Sequence[str] = ()) -> Image.Image:
     """`view` is uint8 (3, h, w), and `boxes` (N, 4) are in its pixels. A name has the same colour everywhere."""
     image = Image.fromarray(view.permute(1, 2, 0).numpy())
-    scale = max(1, LEAST_SIDE / max(image.size))
+    scale = max(1, MIN_SIDE / max(image.size))
     image = image.resize((round(image.width * scale), round(image.height * scale)))
     pen, unit = ImageDraw.Draw(image), max(2, max(image.size) // 300)
     for number, (box, name) in enumerate(zip((boxes * scale).tolist(), names, strict=True)):

@@ -8,14 +8,12 @@ from PIL.Image import Image
 from torch import Tensor
 
 from cluster.report.document import Figure, canvas, render, styled
-from cluster.report.drawing import LEAST_SCORE, with_boxes
-from data_shards.batches import Batch
-from data_shards.manifest import ShardSet
 from pacfno.diagnostics import feature_maps, spectral_response
 from pacfno.fourier.pacfno import PACFNO
 from pacfno.labels import readable
-from pacfno.model import Classifier, Model
+from pacfno.model import Model
 
+INPUTS = "What a model is given"
 NOISE = 0.18  # ImageNet-C's Gaussian noise at severity 3
 
 
@@ -35,36 +33,8 @@ def image_grid(title: str, caption: str, columns: Mapping[str, Tensor], classes:
     return render(title, caption, figure)
 
 
-def contact_sheet(shards: ShardSet, batch: Batch, resolutions: Sequence[int]) -> Figure:
-    title = "What a model is given"
-    if shards.kind == "boxes":
-        drawn = []
-        for view, target in zip(batch.views[max(resolutions)], batch.targets, strict=True):
-            boxes = target["boxes"] * torch.tensor([view.shape[2], view.shape[1]] * 2)
-            drawn.append(with_boxes(view, boxes, [shards.classes[label] for label in target["labels"].tolist()]))
-        return _scenes(title, "The images, with their annotations.", drawn)
-    classes = [shards.classes[label] for label in batch.targets.tolist()]
-    if shards.kind == "voxels":
-        grids = batch.views[resolutions[0]][:, 0].float()
-        columns = {f"along {axis}": grids.sum(dim=dim).sqrt() for dim, axis in enumerate("xyz", 1)}
-        return image_grid(title, "Each grid, summed along each axis.", columns, classes)
-    columns = {f"{r} px": batch.views[r] for r in resolutions}
-    return image_grid(title, "Each image at each resolution, before any front.", columns, classes)
-
-
-@torch.no_grad()
-def detections(name: str, model: Model, views: Sequence[Tensor]) -> Figure:
-    drawn = []
-    for view in views:
-        (found,) = model([view / 255])
-        sure = found["scores"] >= LEAST_SCORE
-        names = [model.classes[label] for label in found["labels"][sure].tolist()]
-        drawn.append(with_boxes(view, found["boxes"][sure], names))
-    return _scenes(f"Detections: {name}", f"Those with a score of {LEAST_SCORE} or more.", drawn)
-
-
 @styled
-def _scenes(title: str, caption: str, images: Sequence[Image]) -> Figure:
+def image_row(title: str, caption: str, images: Sequence[Image]) -> Figure:
     columns = min(len(images), 4)
     rows = -(-len(images) // columns)
     figure, panels = canvas(3.3 * columns, 2.8 * rows, rows, columns)
@@ -76,7 +46,7 @@ def _scenes(title: str, caption: str, images: Sequence[Image]) -> Figure:
 
 
 @styled
-def branch_responses(name: str, model: Classifier) -> Figure | None:
+def branch_responses(name: str, model: Model) -> Figure | None:
     if not isinstance(model.front, PACFNO):
         return None
     figure, (axes,) = canvas(6, 2.8)
@@ -88,7 +58,7 @@ def branch_responses(name: str, model: Classifier) -> Figure | None:
     return render(f"Spectral response: {name}", caption, figure)
 
 
-def noise_in_features(name: str, model: Classifier, view: Tensor, classes: Sequence[str]) -> Figure | None:
+def noise_in_features(name: str, model: Model, view: Tensor, classes: Sequence[str]) -> Figure | None:
     clean = view.float() / 255
     noisy = (clean + NOISE * torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))).clamp(0, 1)
     maps = feature_maps(model, torch.cat([clean, noisy]))

@@ -1,40 +1,39 @@
-"""A task says how a batch becomes a loss, and how a model's answers become metrics. The loop knows no more of it."""
-
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
-
-from torch import Tensor
+"""The table of tasks. Training, evaluation and prediction know no more of a task than `Task` says."""
 
 from cluster.config.training import Config
 from cluster.distributed.context import Context
-from cluster.runs.results import Score
-from cluster.tasks.classification import Accuracy, Classification
-from cluster.tasks.detection import AveragePrecision, Detection
-from data_shards.batches import Batch
+from cluster.errors import RunError
+from cluster.tasks.base import Task
+from cluster.tasks.classification import Classification
+from cluster.tasks.detection import Detection
+from cluster.tasks.voxels import VoxelClassification
+from pacfno.config import ModelConfig
+from pacfno.errors import suggestion
 from pacfno.model import Model
 
-
-class Task(Protocol):
-    def needs(self, resolution: int) -> list[int]:
-        """The views that a step at `resolution` uses."""
-
-    def examples(self, batch: Batch, resolution: int) -> Sequence[Any]:
-        """The arguments of `loss`, on the device. Each has an entry for every sample, so that it can be sliced."""
-
-    def loss(self, model: Callable[..., Any], *examples: Any) -> Tensor:
-        """Summed over the samples, since ranks' shares of a batch may differ."""
+# `model.task` names one. The default is the first for the model's kind of data.
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "voxel_classification": VoxelClassification,
+    "detection": Detection,
+}
 
 
-class Scorer(Protocol):
-    def add(self, answers: Any, batch: Batch) -> None: ...
+def default_task(kind: str) -> type[Task]:
+    return next(task for task in TASKS.values() if task.kind == kind)
 
-    def score(self) -> Score:
-        """Over all ranks' batches. Every rank must ask at once."""
+
+def find_task(config: ModelConfig) -> type[Task]:
+    if config.task is None:
+        return default_task(config.kind)
+    fitting = [name for name, task in TASKS.items() if task.kind == config.kind]
+    if config.task not in fitting:
+        raise RunError(
+            f"there is no task {config.task!r} for {config.kind}{suggestion(config.task, fitting)}; "
+            f"set model.task to {' or '.join(fitting)}"
+        )
+    return TASKS[config.task]
 
 
 def create_task(model: Model, teacher: Model | None, config: Config, context: Context) -> Task:
-    return Detection(context) if model.config.detector else Classification(model, teacher, config, context)
-
-
-def create_scorer(model: Model, context: Context) -> Scorer:
-    return AveragePrecision(context) if model.config.detector else Accuracy(context)
+    return find_task(model.config)(model, teacher, config, context)

@@ -1,7 +1,8 @@
-"""Classification of images and of voxel grids."""
+"""Image classification."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +12,23 @@ from torchvision.transforms import v2
 from cluster.config.training import Config
 from cluster.distributed.context import Context
 from cluster.runs.results import Score, accuracy
+from cluster.tasks.base import Input, Prediction, Task, decoded_for, prediction
 from cluster.tasks.distillation import Distillation
 from data_shards.batches import Batch
+from data_shards.images import Picture
+from data_shards.manifest import Kind
+from data_shards.views import CROP_FRACTION, centre_crop, centre_view
 from pacfno.fourier.resample import reduce_to
 from pacfno.model import Model
 
+if TYPE_CHECKING:
+    from cluster.report.document import Figure
 
-class Classification:
+
+class Classification(Task):
+    kind: ClassVar[Kind] = "images"
+    eval_resolutions: ClassVar[tuple[int, ...]] = (28, 32, 56, 64, 112, 128)  # the PAC-FNO paper's
+
     def __init__(self, model: Model, teacher: Model | None, config: Config, context: Context) -> None:
         self.context, self.size, self.smoothing = context, model.size, config.augment.label_smoothing
         kinds = ((v2.MixUp, config.augment.mixup), (v2.CutMix, config.augment.cutmix))
@@ -42,6 +53,45 @@ class Classification:
         loss = F.cross_entropy(model(images).float(), targets, reduction="sum", label_smoothing=self.smoothing)
         return loss + self.distillation.loss(*full_size) if self.distillation else loss
 
+    @staticmethod
+    def scorer(context: Context) -> "Accuracy":
+        return Accuracy(context)
+
+    @staticmethod
+    def select_classes(outputs: Tensor, columns: Tensor) -> Tensor:
+        return outputs[:, columns]
+
+    @staticmethod
+    def read(content: bytes, name: str, model: Model) -> Input:
+        """A large image is cropped as in evaluation. A small one keeps its resolution."""
+        picture, size = Picture(content), model.size
+        shortest, image = min(picture.height, picture.width), decoded_for(picture, size)
+        large = shortest > size / CROP_FRACTION
+        return Input(centre_view(image, size) if large else centre_crop(image, min(shortest, size)))
+
+    @staticmethod
+    def predictions(model: Model, output: Tensor, given: Input, top: int, least_score: float) -> list[Prediction]:
+        best = output.softmax(dim=0).topk(min(top, len(model.classes)))
+        return list(map(partial(prediction, model), best.indices.tolist(), best.values.tolist()))
+
+    @staticmethod
+    def contact_sheet(batch: Batch, classes: Sequence[str], resolutions: Sequence[int]) -> "Figure":
+        from cluster.report.pictures import INPUTS, image_grid
+
+        columns = {f"{r} px": batch.views[r] for r in resolutions}
+        return image_grid(INPUTS, "Each image at each resolution, before any front.", columns, labels(batch, classes))
+
+    @staticmethod
+    def figures(name: str, model: Model, batch: Batch, classes: Sequence[str]) -> list["Figure | None"]:
+        from cluster.report.pictures import branch_responses, noise_in_features
+
+        view = batch.views[model.size]
+        return [branch_responses(name, model), noise_in_features(name, model, view, labels(batch, classes))]
+
+
+def labels(batch: Batch, classes: Sequence[str]) -> list[str]:
+    return [classes[label] for label in batch.targets.tolist()]
+
 
 class Accuracy:
     """Counts stay on the device until the end. Logits that are not finite hit nothing."""
@@ -49,10 +99,10 @@ class Accuracy:
     def __init__(self, context: Context) -> None:
         self.context, self.tally = context, torch.zeros(3, dtype=torch.int64, device=context.device)
 
-    def add(self, answers: Tensor, batch: Batch) -> None:
+    def add(self, outputs: Tensor, batch: Batch) -> None:
         targets = batch.targets.to(self.context.device, non_blocking=True)
-        hits = answers.topk(min(5, answers.shape[1])).indices == targets[:, None]
-        hits &= answers.isfinite().all(dim=1, keepdim=True)
+        hits = outputs.topk(min(5, outputs.shape[1])).indices == targets[:, None]
+        hits &= outputs.isfinite().all(dim=1, keepdim=True)
         self.tally += torch.stack([torch.ones_like(targets).sum(), hits[:, 0].sum(), hits.sum()])
 
     def score(self) -> Score:

@@ -1,30 +1,36 @@
-"""Detection: torchvision's losses, and COCO's average precision."""
+"""Object detection, with torchvision's losses."""
 
-import io
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from importlib.util import find_spec
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from cluster.distributed.context import Context
-from cluster.errors import RunError
-from cluster.runs.results import Score
+from cluster.report.drawing import with_boxes
+from cluster.tasks.average_precision import AveragePrecision, box_scale
+from cluster.tasks.base import IMAGE_OPTIONS, Input, Prediction, Task, decoded_for, prediction
 from data_shards.batches import Batch
+from data_shards.images import Picture
+from data_shards.views import as_tensor, detection_views
 from pacfno.detector import Objects
+from pacfno.model import Model
 
-METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
-THINNEST = 0.01  # pixels; COCO has a few boxes with no width
+if TYPE_CHECKING:
+    from cluster.report.document import Figure
+
+MIN_SIDE = 0.01  # pixels; COCO has a few boxes with no width
+SHOWN_SCORE = 0.5  # the least of a detection in a report
 
 
-class Detection:
-    def __init__(self, context: Context) -> None:
-        self.context = context
-
-    def needs(self, resolution: int) -> list[int]:
-        return [resolution]
+class Detection(Task):
+    kind = "boxes"
+    unsupported = IMAGE_OPTIONS
+    min_classes = 1
+    fixed_shapes = False
+    eval_batch_sizes: ClassVar[dict[str, int]] = {"cpu": 2, "cuda": 2}
+    draws_predictions = True
 
     def examples(self, batch: Batch, resolution: int) -> list[list[Any]]:
         views = batch.views[resolution]
@@ -32,73 +38,67 @@ class Detection:
 
     def _objects(self, view: Tensor, target: Objects) -> Objects:
         """A crowd region is no object to learn."""
-        boxes = (target["boxes"].clamp(0, 1) * _sides(view.shape[2], view.shape[1])).float()
-        kept = ~target["crowd"] & (boxes[:, 2:] - boxes[:, :2] > THINNEST).all(dim=1)
-        return {"boxes": boxes[kept].to(self.context.device), "labels": target["labels"][kept].to(self.context.device)}
+        boxes = (target["boxes"].clamp(0, 1) * box_scale(view.shape[2], view.shape[1])).float()
+        kept = ~target["crowd"] & (boxes[:, 2:] - boxes[:, :2] > MIN_SIDE).all(dim=1)
+        objects = {"boxes": boxes, "labels": target["labels"]}
+        return {key: values[kept].to(self.context.device, non_blocking=True) for key, values in objects.items()}
 
     def loss(self, model: Callable[..., Any], *examples: Any) -> Tensor:
         return len(examples[0]) * torch.stack([loss.float() for loss in model(*examples).values()]).sum()
 
+    @staticmethod
+    def scorer(context: Context) -> AveragePrecision:
+        return AveragePrecision(context)
 
-class AveragePrecision:
-    """pycocotools, in the pixels of the original images. The ranks' boxes are gathered, so it is exact."""
+    @staticmethod
+    def select_classes(outputs: list[Objects], columns: Tensor) -> list[Objects]:
+        def selected(found: Objects) -> Objects:
+            kept, labels = (found["labels"][:, None] == columns).nonzero(as_tuple=True)
+            return {key: values[kept] for key, values in found.items()} | {"labels": labels}
 
-    def __init__(self, context: Context) -> None:
-        if not find_spec("pycocotools"):
-            raise RunError("detection needs an extra; run `pip install 'pacfno[detection]'`")
-        self.context = context
-        self.images: dict[int, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {}  # position -> true, found
+        return list(map(selected, outputs))
 
-    def add(self, answers: list[Objects], batch: Batch) -> None:
-        """`batch` has the one view that the model was given."""
-        (views,) = batch.views.values()
-        for position, view, true, found in zip(batch.indices.tolist(), views, batch.targets, answers, strict=True):
-            original = _sides(*true["size"].tolist())
-            boxes = found["boxes"].cpu().double() * original / _sides(view.shape[2], view.shape[1])
-            areas = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1)
-            self.images[position] = (
-                _records(
-                    true["boxes"] * original, category_id=true["labels"], area=true["areas"], iscrowd=true["crowd"]
-                ),
-                _records(boxes, category_id=found["labels"], area=areas, score=found["scores"]),
-            )
+    @staticmethod
+    def read(content: bytes, name: str, model: Model) -> Input:
+        picture = Picture(content)
+        (view,) = detection_views(decoded_for(picture, model.size), [model.size])
+        return Input(view, (picture.width, picture.height))
 
-    def score(self) -> Score:
-        from pycocotools.cocoeval import COCOeval
+    @staticmethod
+    def predictions(model: Model, output: Objects, given: Input, top: int, least_score: float) -> list[Prediction]:
+        scale = box_scale(*given.original) / box_scale(given.pixels.shape[2], given.pixels.shape[1])
+        columns = (output["labels"], output["scores"], output["boxes"].cpu() * scale)
+        return [
+            prediction(model, label, score) | {"box": [round(edge, 1) for edge in box]}
+            for label, score, box in zip(*(column.tolist() for column in columns), strict=True)
+            if score >= least_score
+        ]
 
-        images = dict(sorted(item for own in self.context.gather(self.images) for item in own.items()))
-        categories = {record["category_id"] for true, _ in images.values() for record in true}
-        with redirect_stdout(io.StringIO()):
-            sets = (_coco({id: both[side] for id, both in images.items()}, categories) for side in (0, 1))
-            evaluation = COCOeval(*sets, "bbox")
-            evaluation.evaluate()
-            evaluation.accumulate()
-            evaluation.summarize()
-        # −1 stands for a size of which there is no object.
-        values = (100 * float(value) if value >= 0 else None for value in evaluation.stats)
-        metrics = dict(zip(METRICS, values, strict=False))
-        return Score(len(images), metrics | {"ap": metrics["ap"] or 0.0})
+    @staticmethod
+    def draw(content: bytes, predictions: list[Prediction]) -> Image:
+        boxes, names = torch.tensor([own["box"] for own in predictions]), [own["name"] for own in predictions]
+        scores = [f"{own['probability']:.0%}" for own in predictions]
+        return with_boxes(as_tensor(Picture(content).pixels()), boxes, names, scores)
 
+    @staticmethod
+    def contact_sheet(batch: Batch, classes: Sequence[str], resolutions: Sequence[int]) -> "Figure":
+        from cluster.report.pictures import INPUTS, image_row
 
-def _sides(width: int, height: int) -> Tensor:
-    return torch.tensor([width, height] * 2, dtype=torch.float64)
+        drawn = []
+        for view, target in zip(batch.views[max(resolutions)], batch.targets, strict=True):
+            boxes = target["boxes"] * box_scale(view.shape[2], view.shape[1])
+            drawn.append(with_boxes(view, boxes, [classes[label] for label in target["labels"].tolist()]))
+        return image_row(INPUTS, "The images, with their annotations.", drawn)
 
+    @staticmethod
+    @torch.no_grad()
+    def figures(name: str, model: Model, batch: Batch, classes: Sequence[str]) -> list["Figure | None"]:
+        from cluster.report.pictures import image_row
 
-def _records(boxes: Tensor, **columns: Tensor) -> list[dict[str, Any]]:
-    columns["bbox"] = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], dim=1)
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    return [dict(zip(columns, row, strict=True)) for row in rows]
-
-
-def _coco(images: dict[int, list[dict[str, Any]]], categories: set[int]) -> Any:
-    from pycocotools.coco import COCO
-
-    records = (record | {"image_id": id} for id, own in images.items() for record in own)
-    coco = COCO()
-    coco.dataset = {
-        "images": [{"id": id} for id in images],
-        "categories": [{"id": id} for id in categories],
-        "annotations": [record | {"id": id} for id, record in enumerate(records, 1)],  # 0 would mean no match
-    }
-    coco.createIndex()
-    return coco
+        drawn = []
+        for view in batch.views[model.size]:
+            (found,) = model([view / 255])
+            shown = found["scores"] >= SHOWN_SCORE
+            names = [model.classes[label] for label in found["labels"][shown].tolist()]
+            drawn.append(with_boxes(view, found["boxes"][shown], names))
+        return [image_row(f"Detections: {name}", f"Those with a score of {SHOWN_SCORE} or more.", drawn)]

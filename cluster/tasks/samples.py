@@ -1,0 +1,21 @@
+"""The figures of a report that show a few samples, and what models make of them."""
+
+from collections.abc import Mapping, Sequence
+
+from cluster.report.document import Figure
+from cluster.tasks import default_task, find_task
+from data_shards.loader import ShardLoader
+from data_shards.manifest import ShardSet
+from pacfno.model import Model
+
+
+def sample_figures(
+    shards: ShardSet, split: str, resolutions: Sequence[int], models: Mapping[str, Model], count: int = 3
+) -> list[Figure | None]:
+    """The first is the contact sheet."""
+    sizes = sorted({*resolutions, *(model.size for model in models.values())})
+    batch = next(ShardLoader(shards, split, min(count, shards.split(split).count), sizes).epoch())
+    figures: list[Figure | None] = [default_task(shards.kind).contact_sheet(batch, shards.classes, resolutions)]
+    for name, model in models.items():
+        figures += find_task(model.config).figures(name, model, batch, shards.classes)
+    return figures
