@@ -4,13 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
-from cluster.config.training import LoaderConfig, Precision, Resolution, Seed, Workers
+from cluster.config.training import BatchSize, Device, LoaderConfig, Precision, Resolutions, Seed, Workers
 from data_shards.sources.imagenet_c import CORRUPTIONS, SEVERITIES
 from pacfno.config import Interpolation, Section
 from pacfno.errors import suggestion
 from pacfno.wavelets.filters import filter_bank
 
-PAPER_RESOLUTIONS = (28, 32, 56, 64, 112, 128)
 ATTACKS = ("fgsm", "ifgsm", "iterll", "rfgsm", "cw", "pgd")
 CORRUPTION_GROUPS = {
     "all": CORRUPTIONS,
@@ -32,23 +31,23 @@ def _expanded(names: tuple[str, ...], groups: dict[str, tuple[str, ...]], kind: 
 
 class EvaluationConfig(Section):
     data: str = "demo"
-    """A shard set (folder or s3://), a source that `pacfno shard` reads, or demo."""
+    """A folder of images, a data set as downloaded, a shard set (folder or s3://), or demo."""
     out: str | None = None
-    """The folder for the results, local or s3://; by default under PACFNO_STORAGE."""
+    """Output folder, local or s3://; by default under PACFNO_STORAGE."""
     split: Literal["val", "test"] = "val"
-    """val, or test where the data has both."""
-    resolutions: Annotated[tuple[Resolution, ...], Field(min_length=1)] | None = None
+    """The split to score."""
+    resolutions: Annotated[Resolutions, Field(min_length=1)] | None = None
     """By default 28, 32, 56, 64, 112, 128 and each model's own; attacks then use only the last."""
     corruptions: tuple[str, ...] = ()
     """ImageNet-C's names; the groups all, noise, blur, weather, digital; chains like fog+motion_blur."""
     severities: Annotated[tuple[Annotated[int, Field(ge=1, le=5)], ...], Field(min_length=1)] = SEVERITIES
-    """Of 1 to 5."""
+    """Corruption severities, from 1 to 5."""
     imagenet_c: str | None = None
     """The published ImageNet-C folders, or their shards, to read the corruptions from."""
     attacks: tuple[str, ...] = ()
     """fgsm, ifgsm, iterll, rfgsm, cw, pgd, or all."""
     epsilon: Annotated[float, Field(gt=0, le=255)] = 4
-    """The most that a sign-gradient attack changes a pixel, in levels of 255."""
+    """L-infinity bound of the sign-gradient attacks, in levels of 255."""
     attack_steps: PositiveInt | None = None
     """Steps of the iterative attacks; by default 10, and 50 for cw."""
     attack_source: str | None = None
@@ -60,17 +59,19 @@ class EvaluationConfig(Section):
     denoise_wavelet: str = "haar"
     """The denoising wavelet."""
     interpolation: Interpolation | None = None
-    """For models with the resize front, such as a backbone's name: nearest, bilinear, bicubic or area."""
+    """Upsampling mode for models with the resize front, such as a backbone's name."""
     sr: tuple[str, ...] = ()
     """Put super-resolution before that front: a checkpoint that spandrel loads for each scale."""
     seed: Seed = 0
-    """Decides the corruptions' and the attacks' noise."""
+    """Random seed for corruptions and attacks."""
     precision: Precision = "fp32"
-    """fp32, bf16, fp16 or auto. Attacks are always made in fp32."""
+    """Mixed precision. Attacks are always made in fp32."""
     workers: Workers = None
     """Ray workers; by default every GPU, and no Ray at all on one machine with at most one."""
-    batch_size: PositiveInt | None = None
-    """Images at a time on each worker; by default 128 on a GPU, 8 on a CPU, and 2 for a detector."""
+    device: Device = "auto"
+    """auto uses GPUs if the machine or cluster has any, or can launch some."""
+    batch_size: BatchSize | None = None
+    """Batch size of each worker; by default 128 on a GPU, 8 on a CPU, and 2 for a detector."""
     loader: LoaderConfig = LoaderConfig()
 
     @field_validator("corruptions")
@@ -106,6 +107,7 @@ OPERATIONAL = {
     "interpolation",  # these two are part of the models, which are compared by their content
     "sr",
     "workers",
+    "device",
     "batch_size",
     "loader",
 }

@@ -1,70 +1,47 @@
-"""An evaluation from the side of the process that starts it: check, launch, follow, report."""
+"""An evaluation from the side of the process that starts it: check, launch, report."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
-import torch
-
-from cluster.distributed.context import Context, Event
-from cluster.distributed.placement import place
+from cluster.distributed.job import Job
+from cluster.distributed.launcher import launch, local_placement
 from cluster.evaluation import evaluator
 from cluster.evaluation.config import EvaluationConfig
-from cluster.evaluation.plan import Plan, plan_evaluation
-from cluster.report import console
-from cluster.report.pages import write_evaluation_report
+from cluster.evaluation.plan import EvaluationPlan, check_options, open_models, plan_evaluation
+from cluster.evaluation.report import write_report
+from cluster.events import OnEvent, ignore, notes_to
 from cluster.report.tables import evaluation_tables
-from cluster.runs import results
-from cluster.runs.folder import IDENTITY, REPORT, RunFolder
+from cluster.runs.folder import IDENTITY, REPORT
+from cluster.runs.identity import leased
+from cluster.runs.results import Result, read_results
 from data_shards.manifest import MANIFEST
-from data_shards.parallel import usable_cores
-from data_shards.prepare import open_data
+from data_shards.prepare import data_kind, open_data
 from pacfno.model import Model
 
-RETRIES = 3
 
-
-def evaluate(models: Mapping[str, Model], config: EvaluationConfig) -> RunFolder:
+def evaluate(models: Mapping[str, Model | str], config: EvaluationConfig, on_event: OnEvent = ignore) -> Result:
     """Measure the named models, as far as the output folder does not hold that yet."""
-    plan = plan_evaluation(models, config, open_data(config.data, console.note))
-    if {name for _, name in plan.passes} - set(evaluator.saved_results(plan)["finished"]):
-        follower = _Follower(len(plan.passes))
-        with follower.status.bar:
-            _run(plan, follower)
-    summary = results.read_results(plan.folder)
-    for table in evaluation_tables(summary):
-        console.show_table(*table)
-    write_evaluation_report(plan, summary)
-    console.note(f"Report: {plan.folder / REPORT}")
-    return plan.folder
+    opened, note = open_models(models, config), notes_to(on_event)
+    check_options(opened, config, data_kind(config.data))
+    plan = plan_evaluation(opened, config, open_data(config.data, note), note)
+    with leased(plan.folder, plan.identity, note) as folder:
+        plan = replace(plan, folder=folder)
+        if {name for _, name in plan.passes} - set(evaluator.saved_results(plan)["finished"]):
+            folder.remove(REPORT)  # it would lack the rows that are about to be added
+            _launch(plan, on_event)
+        summary = read_results(folder)
+        for table in evaluation_tables(summary):
+            on_event({"kind": "table", "table": table})
+        write_report(plan, summary)
+    note(f"Report: {folder / REPORT}")
+    return Result(folder.location, summary)
 
 
-class _Follower:
-    def __init__(self, passes: int) -> None:
-        self.status, self.passes, self.number, self.name = console.Status(passes), passes, 0, ""
-
-    def __call__(self, event: Event) -> None:
-        if event["kind"] == "pass":
-            self.number, self.name = event["number"], event["name"]
-        elif event["kind"] == "images":
-            text = f"{self.name} ({self.number + 1} of {self.passes})  {event['done']:,}/{event['count']:,} images"
-            self.status.update(text, self.number + event["done"] / event["count"])
-        else:
-            self.status.other(event)
-
-
-def _run(plan: Plan, follower: _Follower) -> None:
-    from cluster.distributed.ray.connection import connect, running_cluster
-
-    workers, gpus = plan.config.workers, torch.cuda.device_count()
-    if not running_cluster() and (workers or max(gpus, 1)) == 1:
-        device = torch.device("cuda" if gpus else "cpu")
-        return evaluator.evaluate(plan, Context(device=device, cores=usable_cores(), deliver=follower))
-    from cluster.distributed.ray.launch import launch
-
+def _launch(plan: EvaluationPlan, on_event: OnEvent) -> None:
+    config, limit = plan.config, max(split.count for split in plan.shards.manifest.splits.values())
+    local = local_placement(config.workers, config.device, limit)
+    # On one machine's CPUs, a second worker would only divide the cores.
+    workers = config.workers or (1 if local and local.resource == "CPU" else None)
     shared = [plan.folder / IDENTITY, *(shards.locate(MANIFEST) for shards in (plan.shards, plan.published) if shards)]
-    with connect() as capacity:
-        placement = place(capacity, workers, limit=max(split.count for split in plan.shards.manifest.splits.values()))
-        with closing(launch(partial(evaluator.evaluate, plan), placement, shared, RETRIES, capacity.private)) as events:
-            for event in events:
-                follower(event)
+    launch(Job(partial(evaluator.evaluate, plan), shared), workers, config.device, limit, on_event)

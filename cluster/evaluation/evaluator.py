@@ -1,29 +1,30 @@
 """An evaluation as each rank runs it: passes over the images, each of which ends in rows."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cluster.distributed.context import Context
+from cluster.distributed.context import Context, cudnn_settings
 from cluster.evaluation.metrics import corruption_errors
-from cluster.evaluation.plan import EvaluatedModel, Plan
+from cluster.evaluation.plan import EvaluatedModel, EvaluationPlan
 from cluster.runs import results
 from cluster.runs.folder import RESULTS
-from cluster.tasks import create_scorer
 from data_shards.batches import Batch
 from data_shards.corruptions import CorruptedViews
 from data_shards.loader import ShardLoader
 from data_shards.manifest import ShardSet
+from data_shards.pool import LoaderPool
 from data_shards.sources.imagenet_c import split_name
 from pacfno import cost
 from pacfno.attacks import create_attack
 from pacfno.backbones import imagenet_synsets
 
 
-def saved_results(plan: Plan) -> dict[str, Any]:
+def saved_results(plan: EvaluationPlan) -> dict[str, Any]:
     """What an earlier attempt finished, or results with no rows yet."""
     if plan.folder.has(RESULTS):
         return results.read_results(plan.folder)
@@ -44,39 +45,51 @@ def saved_results(plan: Plan) -> dict[str, Any]:
     }
 
 
-def evaluate(plan: Plan, context: Context) -> None:
-    summary, evaluator = saved_results(plan), Evaluator(plan, context)
-    for number, (kind, name) in enumerate(plan.passes):
-        if name in summary["finished"]:
-            continue
-        context.send("pass", name=name, number=number)
-        rows = evaluator.measure(kind, name)
-        if context.rank == 0:
-            summary["models"] = summary["models"] or {c.name: evaluator.costs(c) for c in plan.models}
-            _add(summary, plan, kind, name, rows)
-            results.write_results(plan.folder, summary)
+def evaluate(plan: EvaluationPlan, context: Context) -> None:
+    summary = saved_results(plan)
+    context.send_start(plan.config.precision)
+    with closing(Evaluator(plan, context)) as evaluator, cudnn_settings():
+        for number, (kind, name) in enumerate(plan.passes):
+            if name in summary["finished"]:
+                continue
+            context.send("pass", name=name, number=number, passes=len(plan.passes))
+            rows = evaluator.measure(kind, name)
+            if context.rank == 0:
+                summary["models"] = summary["models"] or {own.name: evaluator.costs(own) for own in plan.models}
+                _add(summary, plan, kind, name, rows)
+                results.write_results(plan.folder, summary)
+                context.send("saved")
 
 
 class Evaluator:
-    def __init__(self, plan: Plan, context: Context) -> None:
+    def __init__(self, plan: EvaluationPlan, context: Context) -> None:
         self.plan, self.config, self.context = plan, plan.config, context
+        processes = self.config.loader.processes
+        if processes is None and self.config.corruptions and not plan.published and context.cores > 1:
+            processes = context.cores  # corruptions cost more than decoding, even beside a CPU model
+        self.pool = LoaderPool(context.loader_processes(processes))
         for evaluated in filter(None, (*plan.models, plan.source)):
             evaluated.to(context.device)
+
+    def close(self) -> None:
+        self.pool.close()
+        for evaluated in filter(None, (*self.plan.models, self.plan.source)):
+            evaluated.cpu()
 
     def measure(self, kind: str, name: str) -> list[results.Row]:
         context, plan = self.context, self.plan
         severities = self.config.severities if kind == "corruption" else (None,)
         # Relative accuracy needs each model's clean score at its own size, asked for or not.
-        wanted = {c: {*plan.resolutions(c, kind), *[c.model.size] * (kind == "clean")} for c in plan.models}
+        wanted = {own: {*plan.resolutions(own, kind), *[own.model.size] * (kind == "clean")} for own in plan.models}
         resolutions = sorted(set().union(*wanted.values()))
-        cells = [(c, s, r) for c in plan.models for s in severities for r in sorted(wanted[c])]
-        scorers = {cell: create_scorer(cell[0].model, context) for cell in cells}
-        for batch in self.batches(kind, name, resolutions):
+        cells = [(own, s, r) for own in plan.models for s in severities for r in sorted(wanted[own])]
+        scorers = {cell: cell[0].task.scorer(context) for cell in cells}
+        for batch in context.until_stopped(self.batches(kind, name, resolutions)):
             for (severity, resolution), view in batch.views.items():
                 images = context.images(view)
                 if kind == "attack" and plan.source:
                     images = self.attacked(name, plan.source, images, batch)
-                for evaluated in (c for c in plan.models if resolution in wanted[c]):
+                for evaluated in (own for own in plan.models if resolution in wanted[own]):
                     white_box = kind == "attack" and not plan.source
                     seen = self.attacked(name, evaluated, images, batch) if white_box else images
                     with torch.no_grad(), context.autocast(self.config.precision):
@@ -84,38 +97,41 @@ class Evaluator:
                             evaluated(seen), batch.only((severity, resolution))
                         )
         corruption, attack = name if kind == "corruption" else None, name if kind == "attack" else None
-        return [results.make_row(c.name, r, own.score(), corruption, s, attack) for (c, s, r), own in scorers.items()]
+        return [
+            results.make_row(own.name, r, scorer.score(), corruption, s, attack)
+            for (own, s, r), scorer in scorers.items()
+        ]
 
     def batches(self, kind: str, name: str, resolutions: list[int]) -> Iterator[Batch]:
         """Views are keyed (severity, resolution), and targets count in the classes of the plan's data."""
         plan, config = self.plan, self.config
         if kind == "corruption" and not plan.published:
-            # Corruptions cost more than decoding, so they get a process for each core even beside a CPU model.
-            loader = self.loader(plan.shards, config.split, resolutions, self.context.cores * (self.context.cores > 1))
+            loader = self.loader(plan.shards, config.split, resolutions)
             yield from self.counted(
                 loader, loader.viewed(CorruptedViews(name, config.severities, resolutions, config.seed))
             )
             return
         shards = plan.published if plan.published and kind == "corruption" else plan.shards
-        labels = torch.tensor([plan.shards.classes.index(own) for own in shards.classes])
+        labels = torch.tensor([plan.shards.classes.index(own) for own in shards.classes], device=self.context.device)
         for severity in config.severities if kind == "corruption" else (None,):
             loader = self.loader(shards, split_name(name, severity) if severity else config.split, resolutions)
             for batch in self.counted(loader, loader.epoch()):
                 targets = batch.targets if shards is plan.shards else labels[batch.targets]
                 yield Batch({(severity, r): view for r, view in batch.views.items()}, targets, batch.indices)
 
-    def loader(self, shards: ShardSet, split: str, resolutions: list[int], processes: int | None = None) -> ShardLoader:
+    def loader(self, shards: ShardSet, split: str, resolutions: list[int]) -> ShardLoader:
         context, config = self.context, self.config
-        on_gpu = context.device.type == "cuda"
+        batch_size = config.batch_size or self.plan.models[0].task.eval_batch_sizes[context.device.type]
         return ShardLoader(
             shards,
             split,
-            context.world_size * (config.batch_size or (2 if shards.kind == "boxes" else 128 if on_gpu else 8)),
+            context.world_size * batch_size,
             resolutions,
             rank=context.rank,
             world_size=context.world_size,
-            workers=context.loader_processes(processes if config.loader.processes is None else config.loader.processes),
+            workers=self.pool,
             cache_bytes=int(config.loader.cache_gb * 1e9),
+            device=context.device if context.on_gpu else None,
         )
 
     def counted(self, loader: ShardLoader, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -149,7 +165,7 @@ class Evaluator:
             }
 
 
-def _add(summary: dict[str, Any], plan: Plan, kind: str, name: str, rows: list[results.Row]) -> None:
+def _add(summary: dict[str, Any], plan: EvaluationPlan, kind: str, name: str, rows: list[results.Row]) -> None:
     config, models = plan.config, summary["models"]
     for row in rows:
         if kind == "clean" and row["resolution"] == models[row["model"]]["size"]:

@@ -1,7 +1,7 @@
 """What an evaluation will measure, checked before any worker starts."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from cluster.config import keys
+from cluster.distributed.context import Context
 from cluster.errors import RunError
-from cluster.evaluation.config import OPERATIONAL, PAPER_RESOLUTIONS, EvaluationConfig
-from cluster.report import console
-from cluster.runs.folder import MODEL, RESULTS, RunFolder, choose_folder
+from cluster.evaluation.config import OPERATIONAL, EvaluationConfig
+from cluster.runs.folder import MODEL, RunFolder
+from cluster.runs.identity import Identity, choose_folder, content_digest
 from cluster.runs.models import is_stored, open_model, open_upscalers
-from cluster.training.plan import check_kind
+from cluster.tasks import find_task
 from data_shards import corruptions, storage
 from data_shards.manifest import ShardSet
 from data_shards.prepare import open_data
@@ -40,33 +41,23 @@ class EvaluatedModel(nn.Module):
                 f"{model.classes[0]!r} and others); give --data whose class folders have its names"
             )
         self.name, self.model, self.denoise = name, model, denoise or nn.Identity()
+        self.task = find_task(model.config)
         self.register_buffer("columns", torch.tensor([own[wanted] for wanted in classes]))
         self.eval().requires_grad_(False)
 
     def forward(self, images: Any) -> Any:
-        answers = self.model(self.denoise(images))
-        return (
-            [self._among_classes(found) for found in answers]
-            if self.model.config.detector
-            else answers[:, self.columns]
-        )
-
-    def _among_classes(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
-        kept, labels = (found["labels"][:, None] == self.columns).nonzero(as_tuple=True)
-        return {key: values[kept] for key, values in found.items()} | {"labels": labels}
+        return self.task.select_classes(self.model(self.denoise(images)), self.columns)
 
     def digest(self) -> str:
         config = self.model.config
-        changed = set(config.model_dump(exclude_defaults=True))
-        digest = hashlib.sha256(config.model_dump_json(include=changed | ALWAYS_DIGESTED).encode())
-        for tensor in self.model.state_dict().values():
-            digest.update(tensor.contiguous().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        described = config.model_dump_json(include=ALWAYS_DIGESTED | set(config.model_dump(exclude_defaults=True)))
+        return content_digest(described, self.model.state_dict().values())
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvaluationPlan:
     config: EvaluationConfig
+    identity: Identity
     folder: RunFolder
     shards: ShardSet
     published: ShardSet | None  # where the corruptions are read from, if they are not made
@@ -89,13 +80,13 @@ class Plan:
 
     def resolutions(self, evaluated: EvaluatedModel, kind: str) -> tuple[int, ...]:
         size = evaluated.model.size
-        lower = PAPER_RESOLUTIONS if kind != "attack" and self.shards.kind == "images" else ()
+        lower = evaluated.task.eval_resolutions if kind != "attack" else ()
         return self.config.resolutions or (*(r for r in lower if r < size), size)
 
 
-def open_models(names: Sequence[str], config: EvaluationConfig) -> dict[str, Model]:
-    """Short name -> model, with the front that `config` asks for."""
-    models = dict(zip(short_names(names), map(open_model, names), strict=True))
+def open_models(named: Mapping[str, Model | str], config: EvaluationConfig) -> dict[str, Model]:
+    """With the front that `config` asks for. A caller's own model is copied, and so left as it was."""
+    models = {name: open_model(own) if isinstance(own, str) else deepcopy(own) for name, own in named.items()}
     upscalers = open_upscalers(config.sr) if config.sr else {}
     for model in models.values():
         if isinstance(model, Classifier):
@@ -103,12 +94,24 @@ def open_models(names: Sequence[str], config: EvaluationConfig) -> dict[str, Mod
                 model.interpolate(config.interpolation)
             if upscalers:
                 model.super_resolve(upscalers)
-    return models
+    return {name: model.to("cpu", torch.float32) for name, model in models.items()}
 
 
-def plan_evaluation(models: Mapping[str, Model], config: EvaluationConfig, shards: ShardSet) -> Plan:
-    _check_kinds(models, config, shards)
-    published = open_data(config.imagenet_c, console.note) if config.imagenet_c else None
+def check_options(models: Mapping[str, Model], config: EvaluationConfig, kind: str) -> None:
+    """The checks that need only the kind of the data."""
+    for name, model in models.items():
+        task = find_task(model.config)
+        task.check(name, config.data, kind, keys.values_of(config))
+        task.scorer(Context())  # which may need an extra
+        if config.resolutions and not task.multi_resolution:
+            raise RunError(f"{config.data} holds {task.samples}, which have one resolution; leave out --resolutions")
+
+
+def plan_evaluation(
+    models: Mapping[str, Model], config: EvaluationConfig, shards: ShardSet, note: Callable[[str], None]
+) -> EvaluationPlan:
+    """Writes nothing."""
+    published = open_data(config.imagenet_c, note) if config.imagenet_c else None
     if shards.manifest.cropped:  # the data is ImageNet-C itself, which has no clean images
         published = shards
         present = tuple(name for name in CORRUPTIONS if any(s.startswith(f"{name}-") for s in shards.manifest.splits))
@@ -128,7 +131,7 @@ def plan_evaluation(models: Mapping[str, Model], config: EvaluationConfig, shard
         source = EvaluatedModel(
             short_names([config.attack_source])[0], open_model(config.attack_source), shards.classes, None
         )
-    identity = {
+    values = {
         "command": "evaluate",
         "data": shards.identity,
         "imagenet_c": published and published.identity,
@@ -136,9 +139,9 @@ def plan_evaluation(models: Mapping[str, Model], config: EvaluationConfig, shard
         "attack_source": source and source.digest(),
         **keys.flatten(config.model_dump(mode="json", exclude=OPERATIONAL)),
     }
-    folder = choose_folder(config, "evaluations", wrapped[0].name, identity)
-    folder.claim(identity, has_progress=folder.has(RESULTS))
-    return Plan(config, folder, shards, published, wrapped, source)
+    identity = Identity(values, keys.values_of(EvaluationConfig()))
+    folder = choose_folder(config.out, "evaluations", wrapped[0].name, identity)
+    return EvaluationPlan(config, identity, folder, shards, published, wrapped, source)
 
 
 def short_names(models: Sequence[str]) -> list[str]:
@@ -150,21 +153,6 @@ def short_names(models: Sequence[str]) -> list[str]:
         if len(set(names)) == len(names):
             return names
     raise RunError("a model is named twice; give each once")
-
-
-def _check_kinds(models: Mapping[str, Model], config: EvaluationConfig, shards: ShardSet) -> None:
-    for name, model in models.items():
-        check_kind(name, model.config, config.data, shards)
-    for_images = [
-        "corruptions",
-        "attacks",
-        "denoise",
-        "interpolation",
-        "sr",
-        *["resolutions"] * (shards.kind == "voxels"),
-    ]
-    if shards.kind != "images" and (asked := [key for key in for_images if getattr(config, key)]):
-        raise RunError(f"--{asked[0]} is for image classification, and {config.data} holds {shards.kind}; leave it out")
 
 
 def _check_published(published: ShardSet, shards: ShardSet, config: EvaluationConfig) -> None:

@@ -1,17 +1,17 @@
-"""Checkpoints: one safetensors file each, written whole or not at all, with no pickled code."""
+"""Checkpoints: one safetensors file each, written whole or not at all, with a checksum and no pickled code."""
 
 import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cluster.errors import RunError
+from cluster.runs.folder import CHECKPOINTS, RunFolder
 from data_shards import storage
-from pacfno.saving import serialise
+from pacfno.errors import DamagedFile
+from pacfno.saving import deserialise, serialise
 
 FORMAT = "pacfno-checkpoint"
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ def snapshot(state: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, Tensor]
     }
 
 
-def save(folder: str, checkpoint: Checkpoint, keep: int) -> None:
+def save(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
     tensors = {f"{part}:{key}": tensor for part, own in checkpoint.state.items() for key, tensor in own.items()}
     metadata = {
         "format": FORMAT,
@@ -46,30 +46,34 @@ def save(folder: str, checkpoint: Checkpoint, keep: int) -> None:
         "stage": str(checkpoint.stage),
         "validations": json.dumps(checkpoint.validations),
     }
-    storage.write(storage.join(folder, f"step-{checkpoint.step:09d}.safetensors"), serialise(tensors, metadata))
-    for old in listed(folder)[:-keep]:
-        storage.remove(old)
-
-
-def listed(folder: str) -> list[str]:
-    """The checkpoints in a folder, oldest first."""
-    names = [name for name in storage.sizes(folder) if re.fullmatch(r"step-\d{9}\.safetensors", name)]
-    return [storage.join(folder, name) for name in sorted(names)]
+    folder.write(f"{CHECKPOINTS}/step-{checkpoint.step:09d}.safetensors", serialise(tensors, metadata))
+    folder.remove(*list(folder.checkpoints().values())[:-keep])
 
 
 def load(location: str) -> Checkpoint:
+    with storage.fetched(location) as file:
+        tensors, metadata = deserialise(file)
+    if int(metadata.get("format_version", 0)) > FORMAT_VERSION:
+        raise RunError(
+            f"{location} has checkpoint format {metadata['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade pacfno"
+        )
     state: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        part, _, key = name.partition(":")
+        state.setdefault(part, {})[key] = tensor
     try:
-        with storage.fetched(location) as file, safe_open(file, "pt") as opened:
-            metadata = opened.metadata()
-            if int(metadata["format_version"]) > FORMAT_VERSION:
-                raise RunError(
-                    f"{location} has checkpoint format {metadata['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}; upgrade pacfno"
-                )
-            for name in opened.keys():  # noqa: SIM118 (it is no mapping)
-                part, _, key = name.partition(":")
-                state.setdefault(part, {})[key] = opened.get_tensor(name).clone()
-    except SafetensorError:
-        raise RunError(f"the checkpoint {location} is damaged; delete it to go on from the one before") from None
-    return Checkpoint(int(metadata["step"]), int(metadata["stage"]), state, json.loads(metadata["validations"]))
+        return Checkpoint(int(metadata["step"]), int(metadata["stage"]), state, json.loads(metadata["validations"]))
+    except (KeyError, ValueError):
+        raise DamagedFile(f"{location} is not a whole checkpoint") from None
+
+
+def load_latest(folder: RunFolder) -> tuple[Checkpoint | None, list[str]]:
+    """The newest whole checkpoint, and the names of the damaged ones after it."""
+    damaged: list[str] = []
+    for name in reversed(folder.checkpoints().values()):
+        try:
+            return load(folder / name), damaged
+        except DamagedFile:
+            damaged.append(name)
+    return None, damaged

@@ -1,86 +1,59 @@
-"""Context 0's writing of a run: metrics, TensorBoard events and checkpoints, without stalling the steps."""
+"""Where a run's metrics go. Each logger writes a local file at once, so that a full disk is an error and no hang."""
 
 import json
-import tempfile
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
+from tensorboardX.summary import scalar
 
 from cluster.config import keys
-from cluster.runs.folder import CHECKPOINTS, METRICS, RunFolder
-from cluster.training import checkpoint as checkpoints
-from data_shards import storage
 
-EVENTS = "events.out.tfevents."
-UPLOAD_SECONDS = 30  # S3 cannot append, so the growing files are sent whole, this often
+EVENT_FILES = "events.out.tfevents.*.pacfno"  # the ending tells ours from those of other programs
+
+Line = dict[str, Any]
 
 
-class Recorder:
-    """Starts from the lines up to `step`, so that a step which is taken again is still recorded once."""
+class Logger(Protocol):
+    def log(self, *lines: Line) -> None: ...
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
-        self.folder = folder
-        kept = [line for line in folder.metrics() if line["step"] <= step]
-        text = "".join(json.dumps(line) + "\n" for line in kept)
-        storage.write(folder / METRICS, text)
-        storage.remove_unfinished(folder / CHECKPOINTS)
-        for name in storage.sizes(folder.location):
-            if name.startswith(EVENTS):
-                storage.remove(folder / name)
-        self.staging = tempfile.TemporaryDirectory(prefix="pacfno-") if storage.is_remote(folder.location) else None
-        self.local = Path(self.staging.name if self.staging else folder.location)
-        if self.staging:
-            (self.local / METRICS).write_text(text)
-        self.board = SummaryWriter(str(self.local), flush_secs=10)
-        for line in kept:
-            self._plot(line)
-        # One thread, so that a checkpoint never arrives before the metrics that lead up to it.
-        self.writer = ThreadPoolExecutor(1)
-        self.pending: list[Future[None]] = []
-        self.uploaded = -float("inf")
+    def close(self) -> None: ...
 
-    def log(self, line: dict[str, Any]) -> None:
-        with (self.local / METRICS).open("a") as file:
-            file.write(json.dumps(line) + "\n")
-        self._plot(line)
-        if all(write.done() for write in self.pending):
-            self.wait()
-            if time.monotonic() - self.uploaded > UPLOAD_SECONDS:
-                self._upload()
 
-    def save(self, checkpoint: checkpoints.Checkpoint, keep: int) -> None:
-        self.wait()  # holds training up only if checkpoints come faster than storage takes them
-        self._upload()
-        self.pending.append(self.writer.submit(self._save, checkpoint, keep, list(self.pending)))
+class JsonLinesLogger:
+    def __init__(self, file: Path) -> None:
+        self.file = file.open("a")
 
-    def wait(self) -> None:
-        """Finish the writes under way. One that failed raises here."""
-        while self.pending:
-            self.pending.pop(0).result()
+    def log(self, *lines: Line) -> None:
+        self.file.write(json_lines(lines))
+        self.file.flush()
 
     def close(self) -> None:
-        self.board.close()
-        self._upload()
-        self.wait()
-        self.writer.shutdown()
-        if self.staging:
-            self.staging.cleanup()
+        self.file.close()
 
-    def _save(self, checkpoint: checkpoints.Checkpoint, keep: int, after: list[Future[None]]) -> None:
-        for upload in after:
-            upload.result()
-        checkpoints.save(self.folder / CHECKPOINTS, checkpoint, keep)
 
-    def _plot(self, line: dict[str, Any]) -> None:
-        for key, value in keys.flatten(line).items():
-            if key != "step" and not isinstance(value, str):
-                self.board.add_scalar(key.replace(".", "/"), value, line["step"])
+def json_lines(lines: Any) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)
 
-    def _upload(self) -> None:
-        if self.staging:
-            self.uploaded = time.monotonic()
-            for file in self.local.iterdir():
-                self.pending.append(self.writer.submit(storage.write, self.folder / file.name, file.read_bytes()))
+
+class TensorBoardLogger:
+    """tensorboardX's own writer has a thread and a queue, which fills for ever once that thread has failed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.file = RecordWriter(str(folder / EVENT_FILES.replace("*", str(time.time_ns() // 10**6))))
+        self._write(file_version="brain.Event:2")
+
+    def log(self, *lines: Line) -> None:
+        for line in lines:
+            for key, value in keys.flatten(line).items():
+                if key != "step" and not isinstance(value, str):
+                    self._write(step=line["step"], summary=scalar(key.replace(".", "/"), value))
+        self.file.flush()
+
+    def _write(self, **fields: Any) -> None:
+        self.file.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def close(self) -> None:
+        self.file.close()

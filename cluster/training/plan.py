@@ -6,26 +6,28 @@ from typing import Any
 
 import torch
 
-from cluster.config import keys, recipes
+from cluster.config import keys
 from cluster.config.training import Config
 from cluster.distributed.context import Context
 from cluster.errors import RunError
-from cluster.runs import folder as run_folder
 from cluster.runs.folder import RunFolder
-from cluster.tasks import create_scorer
-from cluster.training import checkpoint as checkpoints
-from cluster.training.optimizer import peak_rate
+from cluster.runs.identity import Identity, choose_folder, training_identity
+from cluster.tasks import find_task
+from cluster.training.optimizer import peak_rates
 from cluster.training.schedule import Stage, all_resolutions, plan_stages
 from data_shards import storage
 from data_shards.manifest import ShardSet
 from data_shards.order import hold_out
-from pacfno.config import ModelConfig
 from pacfno.pretrained import Start, Weights, start_model
+
+MAX_VALIDATIONS = 10_000
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
     config: Config  # with the batch size that is used
+    requested: Config  # as it was given
+    identity: Identity
     shards: ShardSet
     folder: RunFolder
     weights: Weights | None
@@ -59,9 +61,61 @@ def with_absolute_paths(config: Config) -> Config:
     return keys.build(Config, keys.values_of(config) | paths)
 
 
-def training_count(config: Config, shards: ShardSet) -> int:
+def check_options(config: Config, kind: str) -> None:
+    """The checks that need only the kind of the data, and no weights."""
+    task = find_task(config.model)
+    task.check(model_name(config), config.data, kind, keys.values_of(config))
+    task.scorer(Context())  # which may need an extra
+    _check_batch(config)
+
+
+def check_model(config: Config, weights: Weights | None) -> None:
+    """The checks of the model that do not depend on the classes, so that they need not wait for sharding."""
+    start = _build(config, ("one", "other"), weights)
+    model = start.model.eval()
+    try:
+        with torch.no_grad():
+            model(torch.zeros(1, *model.input_shape(model.size)))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise RunError(
+            f"{config.model.backbone} does not run at {model.size} px ({str(error).splitlines()[0]}); change model.size"
+        ) from None
+    _check_rates(start, config, plan_stages(config, model.size, 1))
+
+
+def plan_training(
+    requested: Config, shards: ShardSet, weights: Weights | None, note: Callable[[str], None]
+) -> TrainingPlan:
+    """Raises on the mistakes that depend on the data. Writes nothing."""
+    config, identity = requested, training_identity(requested, shards.identity, weights)
+    folder = choose_folder(config.out, "runs", model_name(config), identity)
+    count = _training_count(config, shards)
+    if count < config.batch_size:
+        note(f"There are only {count} training images, so a batch is {count}, not {config.batch_size}.")
+        config = config.model_copy(update={"batch_size": count})
+        _check_batch(config)
+    start = _build(config, shards.classes, weights)
+    if config.distill and (weights is None or start.new_head):
+        note("The starting weights do not know these classes, so the model learns from the labels alone.")
+    if ignored := config.model.ignored_keys:
+        note(f"The {config.model.front} front ignores {' and '.join(ignored)}.")
+    size = start.model.size
+    stages = plan_stages(config, size, count // config.batch_size)
+    _check_rates(start, config, stages)
+    resolutions, validate_at = all_resolutions(config, size), _validation_steps(config, stages)
+    return TrainingPlan(
+        config, requested, identity, shards, folder, weights, resolutions, stages, validate_at, start.new_head
+    )
+
+
+def _build(config: Config, classes: tuple[str, ...], weights: Weights | None) -> Start:
+    with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it was
+        return start_model(config.model, classes, weights)
+
+
+def _training_count(config: Config, shards: ShardSet) -> int:
     """How many images are trained on. Refuses data that cannot be."""
-    if len(shards.classes) < 2 and shards.kind != "boxes":
+    if len(shards.classes) < find_task(config.model).min_classes:
         raise RunError(
             f"{config.data} has one class, {shards.classes[0]}; a classifier needs a folder for each of two or more"
         )
@@ -75,73 +129,27 @@ def training_count(config: Config, shards: ShardSet) -> int:
     return shards.split("train").count - held
 
 
-def check_batch(batch_size: int, workers: int | tuple[int, int] | None) -> None:
-    least = workers[0] if isinstance(workers, tuple) else workers or 1
-    if batch_size < least:
-        raise RunError(f"a batch of {batch_size} is too small for {least} workers; raise batch_size, or use fewer")
-
-
-def plan_training(
-    config: Config, shards: ShardSet, weights: Weights | None, note: Callable[[str], None]
-) -> TrainingPlan:
-    """Raises on any mistake that can be known in advance. Writes nothing."""
-    _check_task(config, shards)
-    identity = run_folder.training_identity(config, shards.identity)
-    folder = run_folder.choose_folder(config, "runs", model_name(config), identity)
-    count = training_count(config, shards)
-    if count < config.batch_size:
-        note(f"There are only {count} training images, so a batch is {count}, not {config.batch_size}.")
-        config = config.model_copy(update={"batch_size": count})
-    check_batch(config.batch_size, config.workers)
-    start = start_model(config.model, shards.classes, weights)
-    if config.distill and (weights is None or start.new_head):
-        note("The starting weights do not know these classes, so the model learns from the labels alone.")
-    size, steps_per_epoch = start.model.size, count // config.batch_size
-    stages = plan_stages(config, size, steps_per_epoch)
-    _check_model(start, config, stages)
-    validate_at = {0, *(stage.steps.stop for stage in stages)}
+def _validation_steps(config: Config, stages: tuple[Stage, ...]) -> frozenset[int]:
+    regular = range(0)
     if config.validate_every:
-        validate_at.update(range(0, stages[-1].steps.stop, max(1, round(config.validate_every * steps_per_epoch))))
-    return TrainingPlan(
-        config, shards, folder, weights, all_resolutions(config, size), stages, frozenset(validate_at), start.new_head
-    )
+        last = stages[-1]
+        regular = range(0, last.steps.stop, max(1, round(config.validate_every * last.steps_per_epoch)))
+    if len(regular) > MAX_VALIDATIONS:
+        raise RunError(f"the run is over the limit of {MAX_VALIDATIONS:,} validations; raise validate_every")
+    return frozenset({0, *regular, *(stage.steps.stop for stage in stages)})
 
 
-def claim_folder(folder: RunFolder, config: Config, shards: ShardSet) -> None:
-    has_progress = folder.has(run_folder.MODEL) or bool(checkpoints.listed(folder / run_folder.CHECKPOINTS))
-    folder.claim(run_folder.training_identity(config, shards.identity), has_progress, keys.values_of(Config()))
-    # Without `out`, so that using the file as a recipe makes a run of its own.
-    storage.write(folder / run_folder.CONFIG, keys.to_yaml(config, without={"out"}))
-
-
-def _check_task(config: Config, shards: ShardSet) -> None:
-    check_kind(model_name(config), config.model, config.data, shards)
-    for key in ("distill", *(f"augment.{name}" for name in ("policy", "erasing", "mixup", "cutmix"))):
-        if shards.kind != "images" and keys.values_of(config)[key]:
-            raise RunError(f"{key} is for image classification, and {config.data} holds {shards.kind}; unset it")
-
-
-def check_kind(name: str, model: ModelConfig, data: str, shards: ShardSet) -> None:
-    if model.kind != shards.kind:
+def _check_batch(config: Config) -> None:
+    least = config.workers[0] if isinstance(config.workers, tuple) else config.workers or 1
+    if config.batch_size < least:
         raise RunError(
-            f"{name} is a model for {model.kind}, and {data} holds {shards.kind}; "
-            f"use one from a recipe like {recipes.DEFAULTS[shards.kind]}"
+            f"a batch of {config.batch_size} is too small for {least} workers; raise batch_size, or use fewer"
         )
 
 
-def _check_model(start: Start, config: Config, stages: tuple[Stage, ...]) -> None:
-    model = start.model.eval()
-    create_scorer(model, Context())  # which may need an extra
-    try:
-        with torch.no_grad():
-            model(torch.zeros(1, *model.input_shape(model.size)))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise RunError(
-            f"{config.model.backbone} does not run at {model.size} px ({str(error).splitlines()[0]}); change model.size"
-        ) from None
-    head = model.head if start.new_head else None
+def _check_rates(start: Start, config: Config, stages: tuple[Stage, ...]) -> None:
     for stage in stages:
-        if not any(peak_rate(name, head, stage.config, config.optimizer) for name, _ in model.named_parameters()):
+        if not any(peak_rates(start.model, start.new_head, stage.config, config.optimizer).values()):
             raise RunError(
                 f"nothing would learn in stage {stage.number}: the front has no weights to train, and backbone_lr is 0"
             )

@@ -1,54 +1,74 @@
-"""A training run from the side of the process that starts it: check, launch, follow, report."""
+"""A training run from the side of the process that starts it: check, launch, report."""
 
-from collections.abc import Generator
-from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from cluster.config.training import Config
-from cluster.distributed.context import Event
-from cluster.distributed.placement import Placement, place
-from cluster.report import console
+from cluster.distributed.job import Job
+from cluster.distributed.launcher import launch, local_placement
+from cluster.events import OnEvent, notes_to
 from cluster.report.tables import training_table
-from cluster.runs import folder as run_folder
-from cluster.runs import results
-from cluster.runs.folder import RunFolder
+from cluster.runs.folder import IDENTITY, MODEL, REPORT
+from cluster.runs.identity import leased
 from cluster.runs.models import open_model, starting_weights
+from cluster.runs.results import Result, read_results
 from cluster.training import trainer
-from cluster.training.plan import TrainingPlan, claim_folder, model_name, plan_training, with_absolute_paths
-from data_shards.manifest import MANIFEST, ShardSet
+from cluster.training.plan import (
+    TrainingPlan,
+    check_model,
+    check_options,
+    model_name,
+    plan_training,
+    with_absolute_paths,
+)
+from data_shards.manifest import MANIFEST
+from data_shards.prepare import data_kind, open_data
+from pacfno.errors import DamagedFile
 
 
-def train(config: Config, shards: ShardSet) -> RunFolder:
+def train(config: Config, on_event: OnEvent) -> Result:
     """Run, or resume, the training that `config` describes. A finished run is only reported."""
-    config = with_absolute_paths(config)
-    plan = plan_training(config, shards, starting_weights(config.model), console.note)
-    claim_folder(plan.folder, config, shards)
-    if plan.folder.has(run_folder.MODEL):
-        console.note("This run is finished, so there is nothing to train.")
-    else:
-        from cluster.distributed.ray.connection import connect
+    config, note = with_absolute_paths(config), notes_to(on_event)
+    check_options(config, data_kind(config.data))
+    local_placement(config.workers, config.device, config.batch_size)
+    weights = starting_weights(config.model)
+    check_model(config, weights)
+    plan = plan_training(config, open_data(config.data, note), weights, note)
+    with leased(plan.folder, plan.identity, note) as folder:
+        plan = replace(plan, folder=folder)
+        if is_finished(plan, on_event):
+            note("This run is finished, so there is nothing to train.")
+        else:
+            lengths = " and ".join(f"{len(stage.steps):,} of stage {stage.number}" for stage in plan.stages)
+            note(f"{model_name(config)}: steps of {plan.config.batch_size} images, {lengths}, in {folder.location}")
+            on_event({"kind": "plan", "steps": plan.steps})
+            launch(training_job(plan), config.workers, config.device, plan.config.batch_size, on_event)
+        summary = read_results(folder)
+        on_event({"kind": "table", "table": training_table(summary)})
+        if not folder.has(REPORT):
+            from cluster.training.report import write_report  # matplotlib would hold up the first step
 
-        lengths = " and ".join(f"{len(stage.steps):,} of stage {stage.number}" for stage in plan.stages)
-        console.note(
-            f"{model_name(config)}: steps of {plan.config.batch_size} images, {lengths}, in {plan.folder.location}"
-        )
-        with connect() as capacity:
-            placement = place(capacity, config.workers, plan.config.batch_size)
-            with closing(launch_training(plan, placement, capacity.private)) as events:
-                console.follow_training(events, plan.steps, plan.config.batch_size)
-    summary = results.read_results(plan.folder)
-    console.show_table(*training_table(summary))
-    if not plan.folder.has(run_folder.REPORT):
-        from cluster.report.pages import write_training_report  # matplotlib would hold up the first step
-
-        write_training_report(plan, summary, open_model(plan.folder.location))
-    console.note(f"Model:  {plan.folder / run_folder.MODEL}")
-    console.note(f"Report: {plan.folder / run_folder.REPORT}")
-    return plan.folder
+            write_report(plan, summary, open_model(folder.location))
+    note(f"Model:  {folder / MODEL}")
+    note(f"Report: {folder / REPORT}")
+    return Result(folder.location, summary)
 
 
-def launch_training(plan: TrainingPlan, placement: Placement, private: bool) -> Generator[Event, None, None]:
-    from cluster.distributed.ray.launch import launch
+def is_finished(plan: TrainingPlan, on_event: OnEvent) -> bool:
+    """A damaged model is made again from the checkpoints."""
+    if not plan.folder.has(MODEL):
+        return False
+    try:
+        open_model(plan.folder.location)
+    except DamagedFile:
+        if not plan.folder.checkpoints():
+            raise
+        notes_to(on_event)(f"{plan.folder / MODEL} is damaged, so it is made again from the last checkpoint.")
+        plan.folder.remove(MODEL)
+        return False
+    return True
 
-    shared = [plan.shards.locate(MANIFEST), plan.folder / run_folder.IDENTITY]
-    return launch(partial(trainer.train, plan), placement, shared, plan.config.retries, private)
+
+def training_job(plan: TrainingPlan) -> Job:
+    shared = [plan.shards.locate(MANIFEST), plan.folder / IDENTITY]
+    return Job(partial(trainer.train, plan), shared, plan.config.retries)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from cluster.config.training import Config, StageConfig
 from cluster.errors import RunError
+from cluster.tasks import find_task
+
+MAX_STEPS = 10**9 - 1
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Stage:
         return self.resolutions[(step - self.steps.start) % len(self.resolutions)]
 
     def rate_factor(self, step: int) -> float:
-        """The share of the peak learning rates that a step uses."""
+        """The fraction of the peak learning rates that a step uses."""
         done, length = step - self.steps.start, len(self.steps)
         warmup = round(self.config.warmup * length)
         if done < warmup:
@@ -33,18 +36,22 @@ class Stage:
 
 
 def all_resolutions(config: Config, size: int) -> tuple[int, ...]:
-    lower = {r for r in config.resolutions if r < size and config.model.kind != "voxels"}
+    lower = {r for r in config.resolutions if r < size and find_task(config.model).multi_resolution}
     return (*sorted(lower), size)
 
 
 def plan_stages(config: Config, size: int, steps_per_epoch: int) -> tuple[Stage, ...]:
     """Stage 1 at the model's size, then stage 2 over all resolutions. A stage of 0 epochs is left out."""
-    stages, start = [], 0
+    stages, start = list[Stage](), 0
     for number, own, resolutions in ((1, config.stage1, (size,)), (2, config.stage2, all_resolutions(config, size))):
         if own.epochs:
             stop = start + max(round(own.epochs * steps_per_epoch), own.min_steps, 1)
-            stages.append(Stage(number, range(start, stop), resolutions, number == 2, own, steps_per_epoch))
+            # With neither trained weights nor a stage 1, there are no statistics worth keeping.
+            frozen = number == 2 and bool(config.model.pretrained or stages)
+            stages.append(Stage(number, range(start, stop), resolutions, frozen, own, steps_per_epoch))
             start = stop
     if not stages:
         raise RunError("both stages have 0 epochs, so there is nothing to train; set stage1.epochs or stage2.epochs")
+    if start > MAX_STEPS:
+        raise RunError(f"the run is over the limit of {MAX_STEPS:,} steps; lower the stages' epochs or min_steps")
     return tuple(stages)

@@ -1,0 +1,36 @@
+"""What the report of a training run holds."""
+
+from typing import Any
+
+from cluster.config import keys
+from cluster.report import charts, tables
+from cluster.report.document import write_page
+from cluster.tasks.samples import sample_figures
+from cluster.training.plan import TrainingPlan, model_name
+from pacfno.model import Model
+
+
+def write_report(plan: TrainingPlan, results: dict[str, Any], model: Model) -> None:
+    name = model_name(plan.config)
+    curves = {v["milestone"]: v["rows"] for v in results["validations"] if v["milestone"]}
+    # Reports get shared, and paths are of no use to others.
+    config = keys.values_of(plan.config) | {
+        "data": results["data"]["name"],
+        "model.pretrained": bool(plan.config.model.pretrained),
+        "model.sr": list(model.config.sr),
+    }
+    parts = [
+        charts.accuracy_by_resolution(curves),
+        tables.training_table(results),
+        tables.clean_table(results),
+        charts.training_curves(plan.folder.metrics(), results["rows"][0]),
+        *sample_figures(plan.shards, "val", plan.resolutions, {name: model}),
+        tables.Table(
+            "Configuration", ["key", "value"], [[key, str(value)] for key, value in config.items() if key != "out"]
+        ),
+    ]
+    summary = (
+        f"Trained on {results['images_seen']:,} images in {plan.steps:,} steps, and measured on "
+        f"{tables.data_caption(results)}."
+    )
+    write_page(plan.folder, name, summary, parts)
