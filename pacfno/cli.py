@@ -1,27 +1,17 @@
-"""The `pacfno` command: a table from name to module. A module is imported only when its command runs."""
+"""The `pacfno` command. A command's module is imported only when it runs."""
 
 import argparse
-import atexit
-import gc
 import sys
-from importlib import import_module
 from importlib.metadata import version
+from pkgutil import resolve_name
 
-COMMANDS = {
-    "train": ("cluster.train", "train a model; with no options, a small demo"),
-    "sweep": ("tune.sweep", "search for a better configuration"),
-    "evaluate": ("cluster.cli.evaluate", "measure models by resolution, under corruptions and under attacks"),
-    "predict": ("cluster.cli.predict", "classify files, or find the objects in them"),
-    "export": ("cluster.cli.export", "write a model as ONNX"),
-    "shard": ("cluster.cli.shard", "write a data set as WebDataset shards"),
-    "inspect": ("cluster.cli.inspect", "describe a data set, and check it"),
-}
+from pacfno import COMMANDS, START_UP
 
 
-def tune_gc() -> None:
-    """The garbage collector would spend a second on torch's modules: during the imports, and again at exit."""
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+def run(command: str, argv: list[str]) -> None:
+    """As a process's main program."""
+    resolve_name(START_UP)()
+    resolve_name(COMMANDS[command].module).main(argv)
 
 
 def main() -> None:
@@ -32,8 +22,6 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=f"pacfno {version('pacfno')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (_, summary) in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    module, _ = COMMANDS[parser.parse_args(sys.argv[1:2] or ["--help"]).command]
-    tune_gc()
-    import_module(module).main(sys.argv[2:])
+    for name, command in COMMANDS.items():
+        commands.add_parser(name, help=command.summary)
+    run(parser.parse_args(sys.argv[1:2] or ["--help"]).command, sys.argv[2:])

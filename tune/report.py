@@ -3,6 +3,7 @@
 import json
 import shlex
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import optuna
@@ -11,11 +12,10 @@ from optuna.distributions import CategoricalDistribution
 from cluster.config import keys
 from cluster.config.training import Config
 from cluster.errors import RunError
-from cluster.report import console, tables
+from cluster.report import tables
 from cluster.report.document import Figure, canvas, render, styled, write_page
 from cluster.runs import results
-from cluster.runs.folder import CHECKPOINTS, MODEL, REPORT, RunFolder
-from cluster.training import checkpoint as checkpoints
+from cluster.runs.folder import MODEL, REPORT, RunFolder
 from data_shards import storage
 from tune.space import Space
 from tune.study import Outcome, outcomes
@@ -38,11 +38,9 @@ def cells(outcome: Outcome, space: Space) -> list[str]:
     ]
 
 
-def print_line(words: list[str], space: Space, cause: str = "") -> None:
+def line(words: list[str], space: Space, cause: str = "") -> str:
     """A line of the table that grows as trials end."""
-    console.note(
-        "  ".join(word.ljust(max(len(name), 8)) for word, name in zip(words, header(space), strict=True)) + f"  {cause}"
-    )
+    return "  ".join([*(word.ljust(max(len(name), 8)) for word, name in zip(words, header(space), strict=True)), cause])
 
 
 def write_trials(folder: RunFolder, study: optuna.Study, space: Space) -> None:
@@ -52,36 +50,36 @@ def write_trials(folder: RunFolder, study: optuna.Study, space: Space) -> None:
         | {"progress": round(o.progress, 3), "seconds": round(o.seconds), "cause": o.cause}
         for o in outcomes(study)
     ]
-    storage.write(folder / "trials.csv", results.to_csv(rows))
+    folder.write("trials.csv", results.to_csv(rows))
 
 
-def hand_back(folder: RunFolder, study: optuna.Study, space: Space, recipe: Config) -> None:
+def hand_back(
+    folder: RunFolder, study: optuna.Study, space: Space, recipe: Config, note: Callable[[str], None]
+) -> Outcome:
+    """Gives the best trial."""
     ended = outcomes(study)
     write_trials(folder, study, space)
     for outcome in ended:
-        for location in checkpoints.listed(trial_folder(folder, outcome.number) / CHECKPOINTS):
-            storage.remove(location)
+        trial = trial_folder(folder, outcome.number)
+        trial.remove(*trial.checkpoints().values())
     complete = [outcome for outcome in ended if outcome.status == "complete"]
     if not complete:
         raise RunError(
             f"no trial finished; the first ended with: {ended[0].cause}. {folder / 'trials.csv'} has each cause"
         )
     best = max(complete, key=lambda outcome: outcome.objective or 0)
-    storage.write(
-        folder / "best.yaml", keys.to_yaml(keys.build(Config, keys.values_of(recipe) | best.values), without={"out"})
-    )
-    storage.write(folder / MODEL, storage.read(trial_folder(folder, best.number) / MODEL))
+    folder.write("best.yaml", keys.to_yaml(keys.build(Config, keys.values_of(recipe) | best.values), without={"out"}))
+    folder.write(MODEL, storage.read(trial_folder(folder, best.number) / MODEL))
     scored = [outcome for outcome in ended if outcome.status in MARKS]
     summary = _summary(ended, scored, best)
     table = tables.Table(
         "Trials", [*header(space), "cause"], [[*cells(outcome, space), outcome.cause] for outcome in ended]
     )
-    write_page(
-        folder / REPORT, "Sweep", summary, [_history(scored), _slices(scored, space), _importances(study), table]
-    )
-    console.note(summary)
-    console.note(f"Train it with: pacfno train --recipe {shlex.quote(folder / 'best.yaml')}")
-    console.note(f"Report: {folder / REPORT}")
+    write_page(folder, "Sweep", summary, [_history(scored), _slices(scored, space), _importances(study), table])
+    note(summary)
+    note(f"Train it with: pacfno train --recipe {shlex.quote(folder / 'best.yaml')}")
+    note(f"Report: {folder / REPORT}")
+    return best
 
 
 def _summary(ended: list[Outcome], scored: list[Outcome], best: Outcome) -> str:

@@ -6,11 +6,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import optuna
-from optuna.storages import JournalStorage
 from optuna.trial import TrialState
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from ray.tune.search import Searcher
-from ray.tune.search.optuna import OptunaSearch
 
 from tune import study as studies
 from tune.space import Space
@@ -19,7 +17,7 @@ from tune.trial import LAST_RUNG
 RANDOM_TRIALS = 5  # before TPE begins to model the results
 
 
-class Search(OptunaSearch):
+class Search(Searcher):
     """Gives Tune `{"number": ..., "values": ...}` for each trial, until `trials` or `minutes` are used up."""
 
     def __init__(
@@ -31,17 +29,17 @@ class Search(OptunaSearch):
         seed: int,
         announce: Callable[[studies.Outcome], None],
     ) -> None:
-        known = studies.open_study(journal)
-        # With the first attempt's seed, a resumed sweep would draw its first trials again.
-        sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=(seed + len(known.trials)) % 2**32)
-        super().__init__(
-            self._define, "objective", "max", sampler=sampler, study_name=studies.NAME, storage=JournalStorage(journal)
-        )
+        super().__init__("objective", "max")
         self.space, self.journal, self.announce = space, journal, announce
         self.trials, self.minutes = trials, minutes
-        self.study: optuna.Study = self._ot_study
-        self.interrupted = [trial._trial_id for trial in self.study.get_trials(states=[TrialState.RUNNING])]
+        self.stop: Callable[[], bool] = lambda: False
+        self.study = studies.open_study(journal)
+        # With the first attempt's seed, a resumed sweep would draw its first trials again.
+        seed = (seed + len(self.study.trials)) % 2**32
+        self.study.sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
+        self.interrupted = [trial.number for trial in self.study.get_trials(states=[TrialState.RUNNING])]
         self.began = time.monotonic() - self.study.user_attrs.get("seconds", 0)
+        self.running: dict[str, optuna.Trial] = {}
         self.clocks: dict[str, float] = {}
 
     @property
@@ -51,14 +49,16 @@ class Search(OptunaSearch):
         return bool(self.interrupted) or not started or (in_time and (self.trials is None or started < self.trials))
 
     def suggest(self, trial_id: str) -> Any:
-        if not self.has_more:
+        if self.stop() or not self.has_more:
             return Searcher.FINISHED
-        if self.interrupted:  # it keeps its number, so it finds its run folder and goes on from its checkpoint
-            self._ot_trials[trial_id] = optuna.Trial(self.study, self.interrupted.pop(0))
-        elif not self.study.get_trials(deepcopy=False):
+        if not self.study.get_trials(deepcopy=False):
             self.study.enqueue_trial(self.space.within(self.space.first()))
-        super().suggest(trial_id)
-        trial = self._ot_trials[trial_id]
+        # An interrupted trial keeps its number, so it finds its run folder and goes on from its checkpoint.
+        trial = (
+            studies.reopen(self.study, self.journal, self.interrupted.pop(0)) if self.interrupted else self.study.ask()
+        )
+        self._define(trial)
+        self.running[trial_id] = trial
         self.clocks[trial_id] = time.monotonic() - trial.user_attrs.get("seconds", 0)
         self._save()
         return {"number": trial.number, "values": trial.user_attrs["values"]}
@@ -76,9 +76,9 @@ class Search(OptunaSearch):
         self._save()
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        if not result and not error:  # Tune is being stopped; the trial goes on when the sweep does
+        if (result or {}).get("stopped") or not (result or error):  # the trial goes on when the sweep does
             return
-        trial, result = self._ot_trials[trial_id], result or {"cause": "the trial's process died"}
+        trial, result = self.running[trial_id], result or {"cause": "the trial's process died"}
         self._record(trial_id, result)
         if "cause" in result:
             self.study.tell(trial, state=TrialState.FAIL)
@@ -90,7 +90,7 @@ class Search(OptunaSearch):
         self.announce(next(outcome for outcome in studies.outcomes(self.study) if outcome.number == trial.number))
 
     def _record(self, trial_id: str, result: dict[str, Any]) -> None:
-        trial = self._ot_trials[trial_id]
+        trial = self.running[trial_id]
         trial.set_user_attr("seconds", time.monotonic() - self.clocks[trial_id])
         for key in {"progress", "cause"} & set(result):
             trial.set_user_attr(key, result[key])

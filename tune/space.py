@@ -10,6 +10,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from cluster.config import keys
 from cluster.config.training import Config
+from cluster.config.yaml_files import read_yaml
 from cluster.errors import RunError
 from data_shards import storage
 from pacfno.fronts import FRONTS, unused_options
@@ -91,7 +92,7 @@ def default_ranges(config: Config, convertible: bool) -> dict[str, Any]:
 def read_ranges(file: str) -> dict[str, Any]:
     """`key: [a, b]` for choices, and `key: {low: a, high: b, log: true}` for a range."""
     ranges: dict[str, Any] = {}
-    for path, value in keys.flatten(keys.read_yaml(storage.absolute(file))).items():
+    for path, value in keys.flatten(read_yaml(storage.absolute(file))).items():
         key, _, bound = path.rpartition(".")
         if key in dict(keys.fields(Config)):
             ranges.setdefault(key, {})[bound] = value

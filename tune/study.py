@@ -8,10 +8,9 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import TrialState
 
-from cluster.runs.folder import RunFolder
+from cluster.runs.folder import STUDY, RunFolder
 from data_shards import storage
 
-JOURNAL = "study.log"
 NAME = "sweep"
 STATUS = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
@@ -23,7 +22,7 @@ class Outcome(NamedTuple):
     status: str
     objective: float | None  # a pruned trial's is its last score
     values: dict[str, Any]
-    progress: float  # the share of its steps that it took
+    progress: float  # the fraction of its steps that it took
     seconds: float
     cause: str
 
@@ -32,8 +31,8 @@ class Journal(BaseJournalBackend):
     """In the format of Optuna's JournalFileBackend, but written whole on `save`, since S3 cannot append."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.location = folder / JOURNAL
-        self.lines = storage.read(self.location).decode().splitlines() if folder.has(JOURNAL) else []
+        self.folder = folder
+        self.lines = storage.read(folder / STUDY).decode().splitlines() if folder.has(STUDY) else []
 
     def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.lines[log_number_from:]]
@@ -42,13 +41,21 @@ class Journal(BaseJournalBackend):
         self.lines += map(json.dumps, logs)
 
     def save(self) -> None:
-        storage.write(self.location, "".join(line + "\n" for line in self.lines))
+        self.folder.write(STUDY, "".join(line + "\n" for line in self.lines))
 
 
 def open_study(journal: Journal) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     return optuna.create_study(
         storage=JournalStorage(journal), study_name=NAME, direction="maximize", load_if_exists=True
+    )
+
+
+def reopen(study: optuna.Study, journal: Journal, number: int) -> optuna.Trial:
+    """A trial that was still running when an earlier attempt ended."""
+    stored = JournalStorage(journal)
+    return optuna.Trial(
+        study, stored.get_trial_id_from_study_id_trial_number(stored.get_study_id_from_name(NAME), number)
     )
 
 

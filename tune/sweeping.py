@@ -1,8 +1,12 @@
 """A sweep from the side of the process that starts it: check, search, hand back."""
 
 import itertools
-import os
+import math
 import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -10,25 +14,38 @@ from ray import tune
 
 from cluster.config import keys
 from cluster.config.training import Config
+from cluster.distributed.launcher import local_placement
 from cluster.distributed.placement import fit_trials
-from cluster.distributed.ray.connection import connect
-from cluster.errors import RunError
-from cluster.report import console
-from cluster.runs.folder import RunFolder, choose_folder, training_identity
+from cluster.distributed.ray.connection import connect, inherited_env
+from cluster.distributed.ray.mailbox import create_mailbox
+from cluster.distributed.signals import graceful_stop
+from cluster.errors import RunError, Stopped
+from cluster.events import OnEvent, notes_to
+from cluster.runs.folder import REPORT, RunFolder
+from cluster.runs.identity import choose_folder, leased, training_identity
 from cluster.runs.models import starting_weights
-from cluster.training.plan import TrainingPlan, model_name, plan_training, with_absolute_paths
-from data_shards.manifest import ShardSet
+from cluster.training.plan import (
+    TrainingPlan,
+    check_model,
+    check_options,
+    model_name,
+    plan_training,
+    with_absolute_paths,
+)
+from data_shards.prepare import data_kind, open_data
 from pacfno.creation import create_model
 from pacfno.errors import ModelError
-from pacfno.pretrained import Weights
 from tune import report, study
+from tune.config import SweepConfig
 from tune.search import Pruner, Search
 from tune.space import WEIGHT_KEYS, Space, build_distributions, default_ranges, read_ranges
-from tune.trial import Shared, run_trial
+from tune.study import Outcome
+from tune.trial import Shared, WeightsByKeys, run_trial
 
 HOLDOUT = 0.1
 
-TUNE_SETTINGS = {
+REPEAT_SECONDS = 50
+TUNE_ENV = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a failed trial reports no objective
@@ -36,45 +53,79 @@ TUNE_SETTINGS = {
 }
 
 
-def sweep(
-    recipe: Config, shards: ShardSet, space_file: str | None, trials: int | None, minutes: float | None
-) -> RunFolder:
-    """Run, or resume, a sweep. With neither `trials` nor `minutes` it would not end."""
-    recipe = with_absolute_paths(recipe)
+def sweep(recipe: Config, budget: SweepConfig, on_event: OnEvent) -> tuple[RunFolder, Outcome, list[Outcome]]:
+    """Run, or resume, a sweep. Gives its folder, its best trial, and all that have ended."""
+    recipe, note = with_absolute_paths(recipe), notes_to(on_event)
     config = recipe.model_copy(update={"holdout": recipe.holdout or HOLDOUT})
-    ranges = read_ranges(space_file) if space_file else default_ranges(config, _is_convertible(config))
+    check_options(config, data_kind(config.data))
+    local_placement(config.workers, config.device, config.batch_size)
+    ranges = read_ranges(budget.space) if budget.space else default_ranges(config, _is_convertible(config))
     space = Space(build_distributions(ranges, config), keys.values_of(config))
     weights = _fetch_weights(space)
-    plan = plan_training(config, shards, weights[tuple(space.base[key] for key in WEIGHT_KEYS)], console.note)
+    own_weights = weights[tuple(space.base[key] for key in WEIGHT_KEYS)]
+    check_model(config, own_weights)
+    plan = plan_training(config, open_data(config.data, note), own_weights, note)
     space = _narrowed(space, plan)
-    identity = training_identity(config, shards.identity) | space.describe() | {"command": "sweep"}
-    folder = choose_folder(config, "sweeps", model_name(config), identity)
-    folder.claim(identity, has_progress=folder.has(study.JOURNAL), defaults=keys.values_of(Config()))
+    identity = training_identity(config, plan.shards.identity, *weights.values(), command="sweep", **space.describe())
+    with leased(choose_folder(config.out, "sweeps", model_name(config), identity), identity, note) as folder:
 
-    def show(outcome: study.Outcome) -> None:
-        report.print_line(report.cells(outcome, space), space, outcome.cause)
+        def announce(outcome: Outcome) -> None:
+            note(report.line(report.cells(outcome, space), space, outcome.cause))
+            report.write_trials(folder, search.study, space)
 
-    def announce(outcome: study.Outcome) -> None:
-        show(outcome)
-        report.write_trials(folder, search.study, space)
+        search = Search(space, study.Journal(folder), budget.max_trials, budget.minutes, config.seed, announce)
+        if search.has_more:
+            folder.remove(REPORT)  # it would lack the trials to come
+            _search(search, plan, folder, weights, note)
+        return folder, report.hand_back(folder, search.study, space, recipe, note), study.outcomes(search.study)
 
-    search = Search(space, study.Journal(folder), trials, minutes, config.seed, announce)
-    if search.has_more:
-        os.environ.update(TUNE_SETTINGS)  # before Ray's threads read the environment
-        with connect() as capacity:
-            placement, at_once = fit_trials(capacity, config.workers, plan.config.batch_size, trials)
-            console.note(
-                f"Sweeping in {folder.location}: {at_once} at a time, each on {placement.least} × "
-                f"{placement.amount:g} {placement.resource}."
+
+def _search(
+    search: Search, plan: TrainingPlan, folder: RunFolder, weights: WeightsByKeys, note: Callable[[str], None]
+) -> None:
+    config, space = plan.requested, search.space
+    with graceful_stop(note) as stop, connect(TUNE_ENV) as capacity:
+        placement, at_once = fit_trials(capacity, config.workers, plan.config.batch_size, search.trials, config.device)
+        note(
+            f"Sweeping in {folder.location}: {at_once} at a time, each on {placement.least} × "
+            f"{placement.amount:g} {placement.resource}."
+        )
+        note(report.line(report.header(space), space))
+        for outcome in study.outcomes(search.study):
+            note(report.line(report.cells(outcome, space), space, outcome.cause))
+        search.stop = stop
+        with _trial_mailbox(stop, note) as mailbox:
+            shared = Shared(
+                config, plan.shards, folder, weights, plan.resolutions, placement, capacity.private, mailbox
             )
-            report.print_line(report.header(space), space)
-            for outcome in study.outcomes(search.study):
-                show(outcome)
-            _tune(
-                search, Shared(config, shards, folder, weights, plan.resolutions, placement, capacity.private), at_once
-            )
-    report.hand_back(folder, search.study, space, recipe)
-    return folder
+            _tune(search, shared, at_once)
+        if stop():
+            raise Stopped
+
+
+@contextmanager
+def _trial_mailbox(stop: Callable[[], bool], note: Callable[[str], None]) -> Iterator[Any]:
+    """Passes the trials' notes up and the stop flag down, while Tune has the main thread."""
+    mailbox, done = create_mailbox(inherited_env()), threading.Event()
+
+    def relay() -> None:
+        shown: dict[str, float] = {}  # all trials wait for the same nodes, and say so alike
+        while not done.is_set():
+            for text in (event["text"] for event in ray.get(mailbox.take.remote(0.25))):
+                if time.monotonic() - shown.get(text, -math.inf) > REPEAT_SECONDS:
+                    shown[text] = time.monotonic()
+                    note(text)
+            if stop():
+                mailbox.request_stop.remote()
+
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
+    try:
+        yield mailbox
+    finally:
+        done.set()
+        thread.join()
+        ray.kill(mailbox)
 
 
 def _tune(search: Search, shared: Shared, at_once: int) -> None:
@@ -105,7 +156,7 @@ def _is_convertible(config: Config) -> bool:
     return True
 
 
-def _fetch_weights(space: Space) -> dict[tuple[Any, ...], Weights | None]:
+def _fetch_weights(space: Space) -> WeightsByKeys:
     combinations = set(itertools.product(*map(space.choices, WEIGHT_KEYS)))
     configs = {
         values: keys.build(Config, space.base | dict(zip(WEIGHT_KEYS, values, strict=True))) for values in combinations

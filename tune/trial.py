@@ -1,7 +1,6 @@
 """One trial: a Ray Train run of the one loop, which reports to Tune at each rung."""
 
 import math
-from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -11,11 +10,15 @@ from ray import tune
 from cluster.config import keys
 from cluster.config.training import Config
 from cluster.distributed.placement import Placement
-from cluster.errors import USER_ERRORS
+from cluster.distributed.ray.attempt import run_on_ray
+from cluster.distributed.ray.mailbox import watch_stop_flag
+from cluster.errors import Stopped
+from cluster.events import Event, ignore
 from cluster.runs import results
-from cluster.runs.folder import MODEL, RunFolder
-from cluster.training.plan import TrainingPlan, claim_folder, plan_training
-from cluster.training.run import launch_training
+from cluster.runs.folder import TRIALS, RunFolder
+from cluster.runs.identity import claim
+from cluster.training.plan import TrainingPlan, check_model, check_options, plan_training
+from cluster.training.run import is_finished, training_job
 from data_shards.manifest import ShardSet
 from pacfno.pretrained import Weights
 from tune.space import WEIGHT_KEYS
@@ -23,6 +26,8 @@ from tune.space import WEIGHT_KEYS
 # A rung counts quarters of the last stage. Trials are compared after one and after two.
 PRUNING_RUNGS = (1, 2)
 LAST_RUNG = 4
+
+WeightsByKeys = dict[tuple[Any, ...], Weights | None]  # by the values of WEIGHT_KEYS
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,15 @@ class Shared:
     config: Config
     shards: ShardSet
     folder: RunFolder
-    weights: dict[tuple[Any, ...], Weights | None]  # by the values of WEIGHT_KEYS
+    weights: WeightsByKeys
     resolutions: tuple[int, ...]  # of the objective, whichever a trial trains at
     placement: Placement
     private: bool
+    mailbox: Any  # the sweep's, for notes and the stop flag
 
 
 def trial_folder(sweep: RunFolder, number: int) -> RunFolder:
-    return RunFolder(sweep / f"trials/{number:03d}")
+    return sweep.subfolder(f"{TRIALS}/{number:03d}")
 
 
 def run_trial(proposal: dict[str, Any], shared: Shared) -> None:
@@ -47,12 +53,13 @@ def run_trial(proposal: dict[str, Any], shared: Shared) -> None:
     final: dict[str, Any]
     try:
         plan = _plan(proposal, shared)
-        if not plan.folder.has(MODEL):
+        if not is_finished(plan, ignore):
             _train(plan, shared)
         final = {"rung": LAST_RUNG, "objective": _objective(results.read_results(plan.folder)["rows"]), "progress": 1.0}
+    except Stopped:
+        final = {"stopped": True}
     except Exception as error:
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        final = {"cause": lines[0 if isinstance(error, USER_ERRORS) else -1]}
+        final = {"cause": str(error).strip().partition("\n")[0] or type(error).__name__}
     tune.report(final | {"done": True})
 
 
@@ -66,28 +73,32 @@ def rungs(plan: TrainingPlan, recipe: Config) -> dict[int, int]:
 
 
 def _plan(proposal: dict[str, Any], shared: Shared) -> TrainingPlan:
-    values = keys.values_of(shared.config) | proposal["values"]
-    config = keys.build(Config, values | {"out": trial_folder(shared.folder, proposal["number"]).location})
-    plan = plan_training(
-        config, shared.shards, shared.weights[tuple(values[key] for key in WEIGHT_KEYS)], lambda note: None
-    )
-    claim_folder(plan.folder, config, shared.shards)
-    return replace(
-        plan, resolutions=shared.resolutions, validate_at=frozenset([*rungs(plan, shared.config), plan.steps])
-    )
+    values, folder = keys.values_of(shared.config) | proposal["values"], trial_folder(shared.folder, proposal["number"])
+    config = keys.build(Config, values | {"out": folder.location})
+    weights = shared.weights[tuple(values[key] for key in WEIGHT_KEYS)]
+    check_options(config, shared.shards.kind)
+    check_model(config, weights)
+    plan = plan_training(config, shared.shards, weights, lambda note: None)
+    claim(folder, plan.identity)
+    validate_at = frozenset([*rungs(plan, shared.config), plan.steps])
+    return replace(plan, folder=folder, resolutions=shared.resolutions, validate_at=validate_at)
 
 
 def _train(plan: TrainingPlan, shared: Shared) -> None:
     at = rungs(plan, shared.config)
-    # If the trial is pruned, `report` raises SystemExit, and closing the events frees its workers.
-    with closing(launch_training(plan, shared.placement, shared.private)) as events:
-        for event in events:
-            if event["kind"] == "validation" and event["step"] in at:
-                # With no stage 2, only accuracy at the full size says how training is going.
-                rows = event["rows"] if plan.stages[-1].number == 2 else event["rows"][-1:]
-                tune.report(
-                    {"rung": at[event["step"]], "objective": _objective(rows), "progress": event["step"] / plan.steps}
-                )
+
+    def on_event(event: Event) -> None:
+        if event["kind"] == "note":
+            shared.mailbox.put.remote(event)
+        elif event["kind"] == "validation" and event["step"] in at:
+            # With no stage 2, only accuracy at the full size says how training is going.
+            rows = event["rows"] if plan.stages[-1].number == 2 else event["rows"][-1:]
+            # If the trial is pruned, this raises SystemExit, which frees its workers.
+            tune.report(
+                {"rung": at[event["step"]], "objective": _objective(rows), "progress": event["step"] / plan.steps}
+            )
+
+    run_on_ray(training_job(plan), shared.placement, shared.private, on_event, watch_stop_flag(shared.mailbox))
 
 
 def _objective(rows: list[results.Row]) -> float:

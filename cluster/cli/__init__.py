@@ -1,1 +1,1 @@
-"""The commands other than `train`. Each module has a `main(argv)`."""
+"""The commands: a parser, and a module for each with a `main(argv)`."""

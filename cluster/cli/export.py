@@ -11,12 +11,12 @@ from pacfno.config import Section
 
 class Options(Section):
     size: Resolution | None = None
-    """The side of the images that the file takes; by default the model's own."""
+    """Input size of the exported model; by default the model's own."""
 
 
 def main(argv: list[str]) -> None:
     with plain_errors():
-        parser = Parser("export", __doc__, Options)
+        parser = Parser("export", __doc__, Options, example="runs/a model.onnx")
         parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
         parser.add_argument("out", metavar="OUT.onnx", help="the file to write, local or s3://")
         named, values = parser.parse(argv)

@@ -63,11 +63,11 @@ def _describe(shards: ShardSet) -> None:
 
 
 def _draw_sheet(shards: ShardSet, options: Options) -> None:
-    from cluster.report.pictures import contact_sheet
-    from data_shards import ShardLoader
+    from cluster.tasks.samples import sample_figures
 
-    name, split = next(iter(shards.manifest.splits.items()))
-    batch = next(ShardLoader(shards, name, min(IMAGES_SHOWN, split.count), options.resolutions).epoch())
+    name = next(iter(shards.manifest.splits))
+    (figure,) = sample_figures(shards, name, options.resolutions, {}, IMAGES_SHOWN)
+    assert figure is not None
     sheet = storage.absolute(options.sheet or storage.home("sheets", f"{shards.identity}.png"))
-    storage.write(sheet, contact_sheet(shards, batch, options.resolutions).png)
+    storage.write(sheet, figure.png)
     console.note(f"Contact sheet of the {name} split: {sheet}")
