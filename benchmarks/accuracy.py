@@ -17,9 +17,10 @@ from cluster.evaluation.plan import plan_evaluation
 from cluster.report.charts import accuracy_by_resolution
 from cluster.runs import folder as run_folder
 from cluster.runs import results
+from cluster.runs.identity import claim
 from cluster.runs.models import open_model, starting_weights
 from cluster.training import trainer
-from cluster.training.plan import TrainingPlan, claim_folder, plan_training
+from cluster.training.plan import TrainingPlan, plan_training
 from data_shards import storage
 from data_shards.prepare import open_data
 from pacfno.model import Model
@@ -51,7 +52,7 @@ def planned(method: str, epochs: int) -> TrainingPlan:
 
 
 def trained(plan: TrainingPlan) -> list[results.Row]:
-    claim_folder(plan.folder, plan.config, plan.shards)
+    claim(plan.folder, plan.identity)
     if not plan.folder.has(run_folder.MODEL):
         print(f"Training {plan.folder.location}", file=sys.stderr)
         trainer.train(plan, RANK)
@@ -65,7 +66,7 @@ def measured(
     file = f"{label}{name}.json"
     if not plan.folder.has(file):
         config = EvaluationConfig(resolutions=resolutions, corruptions=CORRUPTIONS, severities=(SEVERITY,))
-        evaluator = Evaluator(plan_evaluation({"model": model}, config, plan.shards), RANK)
+        evaluator = Evaluator(plan_evaluation({"model": model}, config, plan.shards, print), RANK)
         rows = evaluator.measure("clean" if name == "clean" else "corruption", name)
         storage.write(plan.folder / file, json.dumps(rows))
     return json.loads(storage.read(plan.folder / file))

@@ -32,7 +32,7 @@ def main() -> None:
     with photo_shards() as shards, tempfile.TemporaryDirectory() as folder:
         models = {"bare": Classifier(ModelConfig(front="resize"), shards.classes)}
         # One resolution is the worst case: with more, each decode serves several views.
-        plan = plan_evaluation(models, EvaluationConfig(out=f"{folder}/out", resolutions=(224,)), shards)
+        plan = plan_evaluation(models, EvaluationConfig(out=f"{folder}/out", resolutions=(224,)), shards, print)
         evaluator = Evaluator(plan, Context(device=DEVICE, cores=usable_cores()))
         views = shards.split("val").count
         infer(bare, 2 * BATCH)

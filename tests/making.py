@@ -9,9 +9,10 @@ from PIL import Image
 
 from cluster.config import recipes
 from cluster.distributed.context import Context
+from cluster.runs.identity import claim
 from cluster.runs.models import starting_weights
 from cluster.training import trainer
-from cluster.training.plan import claim_folder, plan_training
+from cluster.training.plan import check_model, check_options, plan_training
 
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
 
@@ -113,11 +114,18 @@ def scenes(root, **counts):
     return root
 
 
-def tiny_plan(shards, out, **changes):
-    config = recipes.configure("demo", TINY | {"data": shards.location, "out": str(out)} | changes)
-    plan = plan_training(config, shards, starting_weights(config.model), print)
-    claim_folder(plan.folder, config, shards)
+def planned(config, shards):
+    """What `pacfno train` does before it launches, but for the lease."""
+    check_options(config, shards.kind)
+    weights = starting_weights(config.model)
+    check_model(config, weights)
+    plan = plan_training(config, shards, weights, print)
+    claim(plan.folder, plan.identity)
     return plan
+
+
+def tiny_plan(shards, out, **changes):
+    return planned(recipes.configure("demo", TINY | {"data": shards.location, "out": str(out)} | changes), shards)
 
 
 def tiny_run(shards, out, **changes):

@@ -9,7 +9,7 @@ import pytest
 from cluster.cli.parser import Parser
 from cluster.config import keys, recipes
 from cluster.evaluation.config import EvaluationConfig
-from pacfno.cli import COMMANDS
+from pacfno import COMMANDS
 from tests.making import put, tiny_run
 from tests.processes import ROOT
 from tune.space import build_distributions, read_ranges
@@ -61,10 +61,10 @@ def test_every_command_has_options_that_exist_and_fit(monkeypatch):
     commands = list(written_commands())
     for name, *words in commands:
         with pytest.raises(Parsed) as parsed:
-            import_module(COMMANDS[name][0]).main(words)
+            import_module(COMMANDS[name].module).main(words)
         named, values = parsed.value.args
         if name == "train":
-            recipes.configure(named.recipe, values)
+            recipes.configure(named.recipe or "finetune", values)
         elif name == "evaluate":
             keys.build(EvaluationConfig, values)
     assert len(commands) > 50

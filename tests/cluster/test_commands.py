@@ -7,8 +7,7 @@ import torch
 from PIL import Image
 
 import pacfno
-from cluster import train
-from cluster.cli import export, inspect, predict, shard
+from cluster.cli import export, inspect, predict, shard, train
 from cluster.distributed.ray import connection
 from data_shards import ShardLoader
 from data_shards.prepare import open_data

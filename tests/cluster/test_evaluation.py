@@ -82,6 +82,7 @@ def test_corruptions_and_attacks_score_alike_on_any_number_of_ranks(run, shards,
             {"run": pacfno.load(run)},
             keys.build(EvaluationConfig, values | {"out": str(tmp_path / str(ranks))}),
             shards,
+            print,
         )
         on_ranks(ranks, evaluator.evaluate, plan)
         scores.append(evaluator.saved_results(plan))

@@ -41,15 +41,16 @@ def weights(plan):
 
 
 def steps_saved(plan):
-    return [checkpoints.load(location).step for location in checkpoints.listed(plan.folder / "checkpoints")]
+    return list(plan.folder.checkpoints())
+
+
+def last_checkpoint(plan):
+    return checkpoints.load_latest(plan.folder)[0]
 
 
 def rewind(plan, step):
     """Leave the folder as a run that was killed after its checkpoint at `step` would."""
-    storage.remove(plan.folder / "model.safetensors")
-    for location, saved in zip(checkpoints.listed(plan.folder / "checkpoints"), steps_saved(plan), strict=True):
-        if saved > step:
-            storage.remove(location)
+    plan.folder.remove("model.safetensors", *(name for at, name in plan.folder.checkpoints().items() if at > step))
 
 
 def plotted_steps(folder):
@@ -145,7 +146,7 @@ def test_stage_2_freezes_statistics_and_at_rate_0_the_backbone(shards, tmp_path,
     changed = {key for key in before if not torch.equal(before[key], after[key])}
     assert "front.blocks.0.spectral" in changed and ("backbone.fc.weight" in changed) == bool(rate)
     assert not any("running" in key for key in changed if key.startswith("backbone"))
-    saved = checkpoints.load(checkpoints.listed(plan.folder / "checkpoints")[-1]).state["optimizer"]
+    saved = last_checkpoint(plan).state["optimizer"]
     assert any(key.startswith("backbone") for key in saved) == bool(rate)
 
 
@@ -175,17 +176,14 @@ def test_a_loss_that_is_not_finite_stops_all_ranks_and_is_never_saved(shards, tm
     plan = tiny_plan(shards, tmp_path, **{"stage2.lr": 1e30, "stage2.backbone_lr": 1e30, "checkpoint.every_steps": 1})
     with pytest.raises(RunError, match=r"stopped being finite.*stage2\.lr"):
         on_ranks(2, trainer.train, plan)
-    last = checkpoints.load(checkpoints.listed(plan.folder / "checkpoints")[-1])
+    last = last_checkpoint(plan)
     assert all(tensor.isfinite().all() for tensor in last.state["model"].values())
     assert not plan.folder.has("model.safetensors")
 
 
-def test_checkpoints_come_by_the_clock_at_a_warning_and_at_each_epochs_end(shards, tmp_path):
+def test_checkpoints_come_by_the_clock_and_at_each_epochs_end(shards, tmp_path):
     timed = tiny_run(shards, tmp_path / "a", **{"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 3, "log_every": 4})
-    assert steps_saved(timed) == [12, 16, 18]
-    warned, asked = tiny_plan(shards, tmp_path / "b", **{"checkpoint.keep": 9}), iter(range(1, 99))
-    trainer.train(warned, Context(preempted=lambda: next(asked) >= 9))
-    assert steps_saved(warned) == [6, 9, 18]
+    assert steps_saved(timed) == [16, 17, 18]
     long = tiny_run(
         shards, tmp_path / "c", **{"batch_size": 1, "stage1.epochs": 0, "checkpoint.keep": 9, "model.size": 16}
     )

@@ -14,7 +14,6 @@ import torch
 
 import pacfno
 from cluster.runs.folder import RunFolder
-from cluster.training import checkpoint as checkpoints
 from data_shards import prepare, storage
 from tests.making import TINY, options, solids, tiny_run
 from tests.processes import BIN, LOOPBACK_RAY, ROOT, Command, ray_head, ray_node, run, wait_until
@@ -33,7 +32,7 @@ def step_of(out):
 
 
 def saved_step(out):
-    return max((int(name[-21:-12]) for name in checkpoints.listed(f"{out}/checkpoints")), default=0)
+    return max(RunFolder(str(out)).checkpoints(), default=0)
 
 
 def is_gone(process):

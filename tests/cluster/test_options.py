@@ -3,13 +3,14 @@ from importlib import import_module
 
 import pytest
 
-from cluster import train
+from cluster.cli import train
 from cluster.cli.parser import Parser
 from cluster.config import recipes
 from cluster.config.training import Config
+from cluster.distributed.discovery import running_cluster
 from cluster.distributed.ray import connection
 from cluster.errors import RunError
-from pacfno.cli import COMMANDS
+from pacfno import COMMANDS
 from tests.making import put
 
 
@@ -35,10 +36,9 @@ def test_every_recipe_trains_for_some_epochs(name):
     assert config.stage1.epochs + config.stage2.epochs > 0
 
 
-def test_the_default_recipe_suits_the_data():
-    assert (
-        not recipes.configure(None, {}).model.pretrained and recipes.configure(None, {"data": "mine"}).model.pretrained
-    )
+def test_the_default_recipe_suits_the_data(colours):
+    assert not recipes.configure(None, {}).model.pretrained
+    assert recipes.configure(None, {"data": str(colours)}).model.pretrained
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -105,7 +105,7 @@ def test_a_mistake_is_one_line_before_ray_starts(shards, monkeypatch, line, word
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        import_module(COMMANDS[command][0]).main(["--help"])
+        import_module(COMMANDS[command].module).main(["--help"])
     assert capsys.readouterr().out.startswith(f"usage: pacfno {command}")
 
 
@@ -113,4 +113,4 @@ def test_an_address_that_a_killed_ray_left_is_not_joined(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS")
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     put(tmp_path / "ray/ray_current_cluster", "127.0.0.1:9")
-    assert connection.running_cluster() is None
+    assert running_cluster() is None

@@ -14,12 +14,12 @@ from pycocotools.cocoeval import COCOeval
 from spandrel.architectures.Compact import Compact
 
 import pacfno
-from cluster import train
-from cluster.cli import evaluate, export, inspect, predict
+from cluster.cli import evaluate, export, inspect, predict, train
 from cluster.config import recipes
 from cluster.distributed.context import Context
 from cluster.errors import RunError
-from cluster.tasks.detection import METRICS, AveragePrecision, Detection
+from cluster.tasks.average_precision import METRICS, AveragePrecision
+from cluster.tasks.detection import Detection
 from cluster.training import trainer
 from data_shards import ShardLoader, prepare
 from pacfno.config import ModelConfig
@@ -220,7 +220,7 @@ def scored(shards, shift, context):
     """Answers with the training targets, moved to the right by a share of their width."""
     scorer = AveragePrecision(context)
     for batch in ShardLoader(shards, "val", 3, [50], rank=context.rank, world_size=context.world_size).epoch():
-        _, objects = Detection(context).examples(batch, 50)
+        _, objects = Detection(None, None, None, context).examples(batch, 50)
         for own in objects:
             own["boxes"][:, ::2] += shift * (own["boxes"][:, 2:3] - own["boxes"][:, :1])
             own["scores"] = torch.ones(len(own["labels"]))
@@ -275,5 +275,5 @@ def test_parts_that_do_not_fit_are_refused_before_anything_is_written(request, t
 
 
 def test_the_default_recipe_goes_by_the_data(coco):
-    config, _ = recipes.configure_with_data(None, {"data": str(coco), "model.detector": "retinanet"}, print)
+    config = recipes.configure(None, {"data": str(coco), "model.detector": "retinanet"})
     assert (config.model.detector, config.stage2.decay_at) == ("retinanet", (8, 11))

@@ -13,7 +13,7 @@ from torchvision.transforms import functional as reference
 
 from data_shards import DataError, ShardLoader, prepare, reader
 from data_shards.images import Picture
-from data_shards.views import Augmentation, centre_view, evaluation_views, scene_views, training_views
+from data_shards.views import Augmentation, centre_view, detection_views, evaluation_views, training_views
 from tests.making import class_folders, foreign_shards, picture
 
 
@@ -178,6 +178,6 @@ def test_a_thin_image_takes_little_memory_in_any_view(size):
     thin, image = Picture(picture(size=size)), torch.zeros(3, *size, dtype=torch.uint8)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         views = evaluation_views(thin, [224]) + training_views(thin, [224], 224, Augmentation(), 0)
-        scene_views(image, [800])
+        detection_views(image, [800])
     assert [view.shape for view in views] == [(3, 224, 224)] * 2
     assert 0 < max(event.cpu_memory_usage for event in profile.function_events) < 10 << 20

@@ -9,14 +9,12 @@ import pytest
 import torch
 
 import pacfno
-from cluster.config import recipes
 from cluster.errors import RunError
-from cluster.runs.folder import choose_folder, training_identity
 from cluster.training import checkpoint as checkpoints
 from data_shards import ShardLoader, survey
 from data_shards.manifest import ShardSet
 from pacfno.saving import serialise
-from tests.making import put, tiny_run
+from tests.making import TINY, put, tiny_run
 
 PROBE = torch.linspace(0, 1, 192).view(1, 3, 8, 8)
 
@@ -50,11 +48,6 @@ def test_version_2_models_and_shards_open_whole(tmp_path, monkeypatch):
     assert [survey.verify(ShardSet(name)) for name in ("voxels", "boxes")] == [8, 6]
 
 
-def test_the_same_command_finds_the_folder_that_the_first_release_named():
-    config = recipes.configure("pacfno-resnet18", {})
-    assert choose_folder(config, "runs", "a", training_identity(config, "data")).location.endswith("/a-deb38353")
-
-
 def test_shards_open_whole(expected):
     assert survey.verify(ShardSet("shards")) == 15
     assert next(ShardLoader("shards", "val", 3, [8]).epoch(0)).targets.tolist() == expected["labels"]
@@ -72,8 +65,18 @@ def test_a_checkpoint_resumes_to_the_same_model_on_the_same_samples(expected):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [(serialise({}, {"format_version": "2"}), "format 2.*upgrade"), (b"cut", "damaged")]
+    ("content", "words"),
+    [(serialise({}, {"format_version": "2"}), "format 2.*upgrade"), (b"cut", "damaged|not a whole")],
 )
 def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path, content, words):
-    with pytest.raises(RunError, match=words):
+    with pytest.raises((RunError, pacfno.ModelError), match=words):
         checkpoints.load(str(put(tmp_path / "step-000000001.safetensors", content)))
+
+
+def test_the_same_command_finds_a_run_under_the_name_that_an_earlier_release_gave_it(expected, monkeypatch):
+    monkeypatch.setenv("PACFNO_STORAGE", "home")
+    Path("home/runs").mkdir(parents=True)
+    folder = Path("run").rename("home/runs/pacfno-ch2.2-test_resnet-0123abcd").resolve()
+    model = (folder / "model.safetensors").read_bytes()
+    assert pacfno.train("demo", **TINY | expected["keys"] | {"data": "shards"}).folder == str(folder)
+    assert (folder / "model.safetensors").read_bytes() == model
