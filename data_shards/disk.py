@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -58,6 +58,23 @@ def sizes(folder: str) -> dict[str, int]:
 def folders(folder: str) -> list[str]:
     with _request(folder, "list") as path:
         return sorted(entry.name for entry in os.scandir(path) if entry.is_dir()) if path.is_dir() else []
+
+
+def walk(
+    folder: str, skip: Callable[[str], bool], prefix: str = "", above: frozenset[str] = frozenset()
+) -> Iterator[tuple[str, int, str]]:
+    with _request(folder, "list") as path:
+        real = os.path.realpath(path)
+        if real in above or not path.is_dir():  # the first is a link back to a folder that holds it
+            return
+        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+            if skip(entry.name):
+                continue
+            if entry.is_dir():
+                yield from walk(entry.path, skip, f"{prefix}{entry.name}/", above | {real})
+            else:
+                status = entry.stat(follow_symlinks=entry.is_file())
+                yield prefix + entry.name, status.st_size, f"{status.st_size}-{status.st_mtime_ns}"
 
 
 def stamp(path: str) -> str:

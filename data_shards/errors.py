@@ -9,6 +9,10 @@ class MissingFile(DataError):
     """There is no file, or S3 key, of that name."""
 
 
+class UnknownWhiteLevel(DataError):
+    """A deep image does not say which of its values is white."""
+
+
 class TransientError(DataError):
     """Unlike the others, this may pass by itself, so a run retries after it."""
 

@@ -3,13 +3,11 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import TypeVar
-
-from rich.console import Console
-from rich.progress import Progress
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -19,17 +17,23 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_parallel(work: Callable[[Job], Result], jobs: Sequence[Job], description: str) -> Iterator[Result]:
-    """`work(job)` for each job, in order."""
-    console = Console(stderr=True)
+def in_parallel(work: Callable[[Job], Result], jobs: Sequence[Job], description: str | None) -> Iterator[Result]:
+    """`work(job)` for each job, in order. Without a description there is no bar."""
     # One process more than cores, since each spends some of its time waiting for the disk or for S3.
     pool = ProcessPoolExecutor(max(1, min(usable_cores() + 1, len(jobs))), initializer=_end_with_parent)
     try:
         results = pool.map(work, jobs)  # before the bar, so that no process is forked while its thread runs
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-            yield from progress.track(results, total=len(jobs), description=description)
+        yield from _with_bar(results, len(jobs), description) if description and sys.stderr.isatty() else results
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _with_bar(results: Iterator[Result], count: int, description: str) -> Iterator[Result]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        yield from progress.track(results, total=count, description=description)
 
 
 def _end_with_parent() -> None:

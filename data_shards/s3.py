@@ -215,6 +215,16 @@ def folders(folder: str) -> list[str]:
     return [name for item in _listing(folder, "CommonPrefixes") if (name := item["Prefix"].split("/")[-2])]
 
 
+def walk(folder: str, skip: Callable[[str], bool]) -> list[tuple[str, int, str]]:
+    def files(client: Any, name: dict[str, str]) -> list[tuple[str, int, str]]:
+        pages = client.get_paginator("list_objects_v2").paginate(Bucket=name["Bucket"], Prefix=name["Key"])
+        items = (item for page in pages for item in page.get("Contents", ()))
+        return [(item["Key"].removeprefix(name["Key"]), item["Size"], item["ETag"]) for item in items]
+
+    found = _call(folder.rstrip("/") + "/", files)
+    return [file for file in found if all(part and not skip(part) for part in file[0].split("/"))]
+
+
 def stamp(url: str) -> str:
     return str(_call(url, lambda client, name: client.head_object(**name))["ETag"])
 

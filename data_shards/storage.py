@@ -1,8 +1,10 @@
 """The one storage layer. A location is a local path or an s3:// URL, as a string."""
 
+import io
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -49,6 +51,35 @@ def read(location: str, start: int = 0, length: int | None = None) -> bytes:
     return b"".join(_backend(location).pieces(location, start, length))
 
 
+class _Ranges(io.RawIOBase):
+    """Holds no descriptor or connection, so forked processes may each go on using it."""
+
+    def __init__(self, location: str, size: int, start: int) -> None:
+        self.location, self.size, self.start, self.position = location, size, start, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = max(0, offset + (0, self.position, self.size)[whence])
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self.size - self.position)
+        data = read(self.location, self.start + self.position, length) if length > 0 else b""
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+
+def reading(location: str, size: int, start: int = 0) -> IO[bytes]:
+    """`size` bytes from `start` on, as a seekable file that fetches only what is read."""
+    return io.BufferedReader(_Ranges(location, size, start), 1 << 18 if is_remote(location) else 1 << 12)
+
+
 @contextmanager
 def fetched(location: str) -> Iterator[Path]:
     """A local file with the location's content. A copy is deleted afterwards."""
@@ -82,6 +113,11 @@ def folders(folder: str) -> list[str]:
     return _backend(folder).folders(folder)
 
 
+def walk(folder: str, skip: Callable[[str], bool]) -> Iterable[tuple[str, int, str]]:
+    """The relative path, size and stamp of each file at any depth, without the files and folders named `skip`."""
+    return _backend(folder).walk(folder, skip)
+
+
 def stamp(location: str) -> str:
     """Changes whenever the file does."""
     return _backend(location).stamp(location)
@@ -94,7 +130,7 @@ def remove(location: str) -> None:
 def remove_unfinished(folder: str) -> None:
     """Delete what a killed process was writing."""
     for name in sizes(folder):
-        if name.endswith(disk.UNFINISHED):
+        if re.fullmatch(rf"\.[0-9a-f]{{32}}{re.escape(disk.UNFINISHED)}", name):
             remove(join(folder, name))
 
 

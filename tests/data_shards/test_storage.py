@@ -21,3 +21,10 @@ def test_a_file_that_vanishes_during_a_listing_is_passed_over(tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", lambda folder: entries)
         assert storage.sizes(str(tmp_path)) == {"b": 1}
+
+
+def test_only_our_own_half_written_files_are_removed(tmp_path):
+    for name in ("novel.unfinished", f".{'a' * 32}.unfinished"):
+        (tmp_path / name).touch()
+    storage.remove_unfinished(str(tmp_path))
+    assert list(storage.sizes(str(tmp_path))) == ["novel.unfinished"]
