@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data_shards.manifest import Manifest, ShardSet, write_manifest, write_split
+from data_shards.indexing import Part, write_split
+from data_shards.manifest import Manifest, ShardSet, write_manifest
 from data_shards.prepare import shard
 
 COUNT = 400
@@ -30,13 +31,19 @@ def photos() -> list[bytes]:
     return made
 
 
+def distinct(number: int, split: str) -> bytes:
+    """One of the photos, with a comment of its own, so that it is not taken for a repeat."""
+    photo, comment = photos()[number % len(photos())], f"{split} {number}".encode()
+    return photo[:2] + b"\xff\xfe" + (len(comment) + 2).to_bytes(2) + comment + photo[2:]
+
+
 def class_folders(root: Path, copies: int = 1) -> str:
     """The photos `copies` times as the training split, and once as the validation split."""
     for split, count in (("val", 1), ("train", copies)):
         for number in range(count * len(photos())):
             file = root / split / f"class{number % 10}" / f"{number}.jpg"
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(photos()[number % len(photos())])
+            file.write_bytes(distinct(number, split))
     return str(root)
 
 
@@ -48,11 +55,11 @@ def photo_shards(short_side: int | None = None, out: str | None = None) -> Itera
 
 def repeated(shards: ShardSet, count: int, folder: str) -> ShardSet:
     """A set of at least `count` training samples, whose manifest lists the same few shards again and again."""
-    split, index = shards.split("train"), shards.index("train")
-    rows = np.split(index, np.cumsum([own.count for own in split.shards])[:-1])
+    split, index, sources = shards.split("train"), shards.index("train"), shards.sources("train")
+    ends = np.cumsum([own.count for own in split.shards])[:-1]
     parts = [
-        (own.model_copy(update={"path": shards.locate(own.path)}), part)
-        for own, part in zip(split.shards, rows, strict=True)
+        Part(shards.locate(own.path), own.size, rows, origins, [""] * len(rows))
+        for own, rows, origins in zip(split.shards, np.split(index, ends), np.split(sources, ends), strict=True)
     ]
     long = write_split(folder, "train", parts * -(-count // split.count))
     return write_manifest(folder, Manifest(classes=shards.classes, splits={"train": long}))

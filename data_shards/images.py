@@ -1,16 +1,19 @@
-"""Image bytes to the picture that a viewer shows, and to the plain JPEG that a shard holds."""
+"""Image bytes to the picture that a viewer shows, and to the plain file that a shard holds."""
 
 import io
 import math
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 
+from data_shards import colour
 from data_shards.errors import DataError
 
 MOST_PIXELS = 128_000_000
+MOST_LOSSLESS_PIXELS = 256 * 256  # a larger PNG takes several times as long as a JPEG to decode
 # Formats that cannot be decoded here (HEIC, camera raw) are listed too, so that they are named, not passed over.
 SUFFIXES = frozenset({
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".gif", ".bmp", ".webp", ".avif", ".tif", ".tiff",
@@ -20,23 +23,28 @@ FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "TIFF", "PPM", "JPEG2000
 
 
 class Picture:
-    """An encoded image, whose upright size is known before its pixels are decoded."""
+    """An encoded image, whose upright size is known before its pixels are decoded.
 
-    def __init__(self, data: bytes | memoryview) -> None:
+    `white_level` is the value of white in a deep image. Without it that is the top of the type's range, or, with
+    `strict`, which is for a user's own files, a doubtful range is refused. So is a picture that comes out blank.
+    """
+
+    def __init__(self, data: bytes | memoryview, white_level: float | None = None, strict: bool = False) -> None:
         self.data = data
         self.decoded: np.ndarray | None = None
-        size = _plain_jpeg_size(data)
-        if size is None:
-            self.decoded = _decode_any(data)
-            size = self.decoded.shape[:2]
-        self.height, self.width = size
+        self.is_plain_png = False
+        if header := _plain_jpeg_header(data):
+            self.height, self.width, self.profile = header
+        else:
+            self.decoded, self.is_plain_png = _decode_any(data, white_level, strict)
+            self.height, self.width = self.decoded.shape[:2]
 
     def pixels(self, spare: float = 1.0) -> np.ndarray:
-        """uint8 (h, w, 3). A JPEG is decoded up to `spare` times smaller, which saves much of the work."""
+        """uint8 (h, w, 3), in sRGB. A JPEG is decoded up to `spare` times smaller, which saves much of the work."""
         if self.decoded is None:
             factor = 2 ** min(3, int(math.log2(max(spare, 1))))
             try:
-                return simplejpeg.decode_jpeg(
+                pixels = simplejpeg.decode_jpeg(
                     self.data,
                     fastdct=False,
                     fastupsample=False,
@@ -44,32 +52,44 @@ class Picture:
                     min_width=-(-self.width // factor) * (factor > 1),
                 )
             except ValueError:  # Pillow tells a cut file from a harmless oddity, such as stray bytes
-                self.decoded = _decode_any(self.data)
+                self.decoded, _ = _decode_any(self.data)
+            else:
+                return np.array(colour.to_srgb(Image.fromarray(pixels), self.profile)) if self.profile else pixels
         return self.decoded
 
 
-def storable(data: bytes, short_side: int | None = None) -> bytes:
-    """What a shard holds for an image file. An ordinary JPEG keeps its bytes unless it has to shrink."""
-    picture = Picture(data)
+class Stored(NamedTuple):
+    data: bytes
+    suffix: str
+
+
+def storable(picture: Picture, short_side: int | None = None, lossless: bool = True) -> Stored:
+    """What a shard holds. An ordinary JPEG, or with `lossless` a small PNG, keeps its bytes unless it has to shrink."""
     shortest = min(picture.height, picture.width)
     scale = min(1.0, (short_side or shortest) / shortest)
     # Decoding at an eighth of the size still reads every byte, so it finds damage.
     pixels = picture.pixels(spare=8 if scale == 1 else 0.5 / scale)
     if scale == 1 and picture.decoded is None:
-        return data
+        return Stored(bytes(picture.data), "jpg")
+    was_jpeg = simplejpeg.is_jpeg(picture.data)
+    lossless &= scale == 1 and not was_jpeg and picture.height * picture.width <= MOST_LOSSLESS_PIXELS
+    if lossless and picture.is_plain_png:
+        return Stored(bytes(picture.data), "png")
     image, file = Image.fromarray(pixels), io.BytesIO()
-    if scale < 1:
+    if lossless:
+        image.save(file, "PNG", compress_level=1)
+    elif scale < 1:
         image = image.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.LANCZOS)
         image.save(file, "JPEG", quality=90)
-    elif simplejpeg.is_jpeg(data):
+    elif was_jpeg:
         image.save(file, "JPEG", quality=95, subsampling=0)
-    else:  # a lossless file may be tiny, or noisy on purpose; this keeps each value within about one level
+    else:  # a lossless file may be noisy on purpose; this keeps each value within about one level
         image.save(file, "JPEG", quality=100, subsampling=0, keep_rgb=True)
-    return file.getvalue()
+    return Stored(file.getvalue(), "png" if lossless else "jpg")
 
 
-def _plain_jpeg_size(data: bytes | memoryview) -> tuple[int, int] | None:
-    """(height, width) if this is a JPEG that needs no turning and no colour conversion."""
+def _plain_jpeg_header(data: bytes | memoryview) -> tuple[int, int, bytes | None] | None:
+    """The height, the width and any profile but sRGB, if this is a JPEG that needs no turning and is not CMYK."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):
@@ -77,38 +97,37 @@ def _plain_jpeg_size(data: bytes | memoryview) -> tuple[int, int] | None:
     _check_size(height, width)
     if colours in ("CMYK", "YCCK"):
         return None
-    if b"Exif\0\0" in bytes(data[:65536]):
-        try:
-            with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
-                if image.getexif().get(ExifTags.Base.Orientation) in range(2, 9):
-                    return None
-        except (OSError, SyntaxError):
-            return None
-    return height, width
+    head = bytes(data[:65536])
+    if b"Exif\0\0" not in head and b"ICC_PROFILE\0" not in head:
+        return height, width, None
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+            return None if turned else (height, width, colour.profile_of(image))
+    except (OSError, SyntaxError):
+        return None
 
 
-def _decode_any(data: bytes | memoryview) -> np.ndarray:
+def _decode_any(
+    data: bytes | memoryview, white_level: float | None = None, strict: bool = False
+) -> tuple[np.ndarray, bool]:
+    """The pixels, and whether the file is a PNG in which any decoder finds just these."""
     if not len(data):
         raise DataError("the file is empty")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=FORMATS) as image:
             _check_size(image.height, image.width)
-            return np.array(_to_rgb(ImageOps.exif_transpose(image)))
+            profile, shallow = colour.profile_of(image), colour.to_8_bits(image, data, white_level, strict)
+            upright = ImageOps.exif_transpose(shallow)
+            plain = image.format == "PNG" and shallow is image and image.mode in ("RGB", "L")
+            plain = plain and not (profile or image.has_transparency_data or image.getexif())
+            return np.array(colour.on_white(colour.to_srgb(upright, profile), strict)), plain
     except Image.DecompressionBombError:
         raise DataError(f"it is over the limit of {MOST_PIXELS // 10**6} megapixels") from None
     except Image.UnidentifiedImageError:
         raise DataError("it is not an image in a format that can be read, such as JPEG or PNG") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise DataError(f"it cannot be decoded: {error}") from None
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
-        white = 1.0 if image.mode == "F" else 65535
-        image = Image.fromarray((np.asarray(image) * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def _check_size(height: int, width: int) -> None:

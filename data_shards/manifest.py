@@ -1,22 +1,25 @@
 """A shard set's description: `manifest.json`, and an index of each split's samples."""
 
 import hashlib
-import io
 import json
 import os
 import zlib
 from collections.abc import Sequence
-from typing import IO, Literal, NamedTuple
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from data_shards import storage
 from data_shards.errors import DataError, MissingFile
 
 MANIFEST = "manifest.json"
 FORMAT = "pacfno-shards"
-FORMAT_VERSION = 2  # 2 has `kind`. A set of images is still written as 1, which any release opens.
+FORMAT_VERSION = 3
+MOST_MANIFEST_BYTES = 64 << 20
+MOST_CLASSES = 200_000
+MOST_SAMPLES = 1_000_000_000
+NO_LABEL = -1
 
 # A sample's range holds its whole tar records, so the checksum covers headers too.
 # `image_start` is counted from `start`.
@@ -30,9 +33,11 @@ INDEX_ROW = np.dtype(
         ("label", "<i4"),
     ]
 )
-
+# What each sample was made from. `group` is 0 for none, and `name_end` is a place in the split's file of names.
+SOURCE_ROW = np.dtype([("digest", "<u8"), ("group", "<u8"), ("width", "<u4"), ("height", "<u4"), ("name_end", "<u8")])
 
 Kind = Literal["images", "voxels", "boxes"]
+Validation = Literal["given", "test", "held out"]  # what the split "val" was in the source
 
 
 class Record(BaseModel):
@@ -41,15 +46,37 @@ class Record(BaseModel):
 
 class Shard(Record):
     path: str  # a name in the set's folder, or the full location of a shard that was indexed where it lies
-    count: int
-    size: int
+    count: Annotated[int, Field(ge=0)]
+    size: Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Sizes(Record):
+    """A summary of one side of the source images, in pixels."""
+
+    least: int
+    tenth_percentile: int
+    median: int
+    ninetieth_percentile: int
+    most: int
+
+
+class Sources(Record):
+    """A split's files of SOURCE_ROWs and of names."""
+
+    rows: str
+    rows_crc32: int
+    names: str
+    names_crc32: int
+    short_side: Sizes
+    long_side: Sizes
 
 
 class Split(Record):
-    shards: tuple[Shard, ...]
+    shards: Annotated[tuple[Shard, ...], Field(fail_fast=True)]
     index: str
     index_crc32: int
     shuffled: bool = True
+    sources: Sources | None = None  # since format 3
 
     @property
     def count(self) -> int:
@@ -58,14 +85,43 @@ class Split(Record):
 
 class Manifest(Record):
     format: str = FORMAT
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     kind: Kind = "images"
-    classes: tuple[str, ...]
+    classes: Annotated[tuple[str, ...], Field(fail_fast=True)]  # none in an unlabelled set
     splits: dict[str, Split]
     generated: bool = False
     cropped: bool = False  # the images are evaluation crops already, as ImageNet-C's are
     short_side: int | None = None
     skipped: dict[str, str] = {}  # source images left out, each with the reason
+    layout: str | None = None
+    labels_from: tuple[str, ...] = ()  # the label files that were read
+    options: dict[str, Any] = {}  # the SourceOptions that were set
+    validation: Validation = "given"
+    unused: tuple[str, ...] = ()  # a line on each part of the source that was not read
+    dropped: dict[str, str] = {}  # validation and test images left out, each with the training image that it repeats
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        if len(self.classes) > MOST_CLASSES:
+            raise ValueError(f"it has {len(self.classes):,} classes, over the limit of {MOST_CLASSES:,}")
+        if not self.splits or not all(0 < split.count <= MOST_SAMPLES for split in self.splits.values()):
+            raise ValueError(f"it needs splits of 1 to {MOST_SAMPLES:,} samples")
+        return self
+
+
+class Names(Sequence[str]):
+    """Each sample's name in its source. They stay in a mapped file."""
+
+    def __init__(self, text: np.ndarray, ends: np.ndarray) -> None:
+        self.text, self.ends = text, ends
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, position: Any) -> Any:
+        position = range(len(self))[position]
+        start = int(self.ends[position - 1]) if position else 0
+        return self.text[start : int(self.ends[position]) - 1].tobytes().decode(errors="replace")
 
 
 class ShardSet:
@@ -93,14 +149,37 @@ class ShardSet:
     def index(self, name: str) -> np.ndarray:
         """A split's INDEX_ROWs. They are mapped from a file, so all of a node's processes share them."""
         split = self.split(name)
-        location = self.locate(split.index)
-        damaged = DataError(f"the index {location} is missing or damaged; copy or shard the set again")
+        rows = self._mapped(split.index, split.index_crc32, INDEX_ROW, split.count)
+        labels = (0, len(self.classes) - 1) if self.classes else (NO_LABEL, NO_LABEL)
+        in_range = labels[0] <= rows["label"].min() and rows["label"].max() <= labels[1]
+        end = max(int(rows["start"].max()), int(rows["size"].max()))
+        if not in_range or end > max(shard.size for shard in split.shards):
+            raise DataError(
+                f"{self.locate(split.index)} has labels or sizes that its manifest lacks; shard the set again"
+            )
+        return rows
+
+    def sources(self, name: str) -> np.ndarray | None:
+        """A split's SOURCE_ROWs, in the order of its index. Formats 1 and 2 have none."""
+        files, count = self.split(name).sources, self.split(name).count
+        return self._mapped(files.rows, files.rows_crc32, SOURCE_ROW, count) if files else None
+
+    def names(self, name: str) -> Sequence[str] | None:
+        """The path in the source of each sample of a split. Formats 1 and 2 have none."""
+        files, rows = self.split(name).sources, self.sources(name)
+        if files is None or rows is None:
+            return None
+        return Names(self._mapped(files.names, files.names_crc32, None, int(rows["name_end"][-1])), rows["name_end"])
+
+    def _mapped(self, path: str, crc32: int, row: np.dtype | None, count: int) -> np.ndarray:
+        """The rows of a .npy file or, without a `row`, any file's bytes."""
+        damaged = DataError(f"the index {self.locate(path)} is missing or damaged; copy or shard the set again")
         try:
-            with storage.fetched(location) as file:
-                rows = np.asarray(np.load(file, mmap_mode="r"))
+            with storage.fetched(self.locate(path)) as file:
+                rows = np.asarray(np.memmap(file, mode="r") if row is None else np.load(file, mmap_mode="r"))
         except (OSError, ValueError, EOFError, MissingFile):
             raise damaged from None
-        if rows.dtype != INDEX_ROW or len(rows) != split.count or zlib.crc32(rows.data) != split.index_crc32:
+        if rows.dtype != (np.uint8 if row is None else row) or rows.shape != (count,) or zlib.crc32(rows.data) != crc32:
             raise damaged
         return rows
 
@@ -117,35 +196,6 @@ class ShardSet:
                 raise DataError(f"the shard {location} {state}; copy or shard the set again")
 
 
-class Span(NamedTuple):
-    """Where a sample lies in its shard. It ends where the next begins."""
-
-    start: int
-    image_start: int
-    image_size: int
-    label: int
-
-
-def index_rows(shard: IO[bytes], spans: Sequence[Span]) -> np.ndarray:
-    """A shard's INDEX_ROWs. The last sample takes in the tar's end marker, so that every byte is checked."""
-    rows = np.empty(len(spans), INDEX_ROW)
-    for row, (start, *rest) in enumerate(spans):
-        shard.seek(start)
-        records = shard.read(spans[row + 1].start - start if row + 1 < len(spans) else -1)
-        rows[row] = (start, len(records), zlib.crc32(records), *rest)
-    return rows
-
-
-def write_split(folder: str, name: str, parts: Sequence[tuple[Shard, np.ndarray]], shuffled: bool = True) -> Split:
-    """Write a split's index from each shard's rows."""
-    rows, file = np.concatenate([rows for _, rows in parts]), io.BytesIO()
-    np.save(file, rows)
-    index = f"{name}.index.npy"
-    storage.write(storage.join(folder, index), file.getvalue())
-    shards = tuple(shard for shard, _ in parts)
-    return Split(shards=shards, index=index, index_crc32=zlib.crc32(rows.data), shuffled=shuffled)
-
-
 def write_manifest(folder: str, manifest: Manifest) -> ShardSet:
     """The last step of making a set: a folder without a manifest is not one."""
     storage.write(storage.join(folder, MANIFEST), manifest.model_dump_json(indent=1))
@@ -154,7 +204,10 @@ def write_manifest(folder: str, manifest: Manifest) -> ShardSet:
 
 def _read_manifest(location: str) -> Manifest:
     try:
-        fields = json.loads(storage.read(location))
+        content = storage.read(location, 0, MOST_MANIFEST_BYTES + 1)
+        if len(content) > MOST_MANIFEST_BYTES:
+            raise DataError(f"{location} is over the limit of {MOST_MANIFEST_BYTES >> 20} MB; shard the set again")
+        fields = json.loads(content)
         if fields["format"] == FORMAT and fields["format_version"] > FORMAT_VERSION:
             raise DataError(
                 f"{location} has shard format {fields['format_version']}, and this release reads up to "
@@ -165,5 +218,7 @@ def _read_manifest(location: str) -> Manifest:
         raise MissingFile(
             f"there is no shard set at {location.removesuffix(MANIFEST)}; make one with `pacfno shard`"
         ) from None
-    except (ValueError, KeyError, TypeError, ValidationError):
-        raise DataError(f"{location} is damaged, or is not a pacfno manifest; copy or shard the set again") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        limit = error.errors()[0].get("ctx", {}).get("error") if isinstance(error, ValidationError) else None
+        cause = f": {limit}" if limit else ", or is not a pacfno manifest"
+        raise DataError(f"{location} is damaged{cause}; copy or shard the set again") from None

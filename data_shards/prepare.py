@@ -1,53 +1,65 @@
 """From what a user names to a shard set: an existing one, or one made from a source."""
 
-import hashlib
-import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Iterable
 
 from filelock import FileLock
 
-from data_shards import storage
+from data_shards import account, copies, earlier, storage
+from data_shards.copies import ORIGIN, Origin
 from data_shards.errors import DataError
+from data_shards.indexing import Overlap
 from data_shards.manifest import FORMAT, MANIFEST, Kind, ShardSet
-from data_shards.sources import demo, foreign, layouts
-from data_shards.sources.source import Source, fingerprint
+from data_shards.options import NO_OPTIONS, Request, SourceOptions
+from data_shards.sources import class_names, demo, foreign, layouts
+from data_shards.sources.source import Source
+from data_shards.sources.tree import Listing
 
-ORIGIN = "origin.txt"  # a digest of the source and the options, by which an attempt is known again
-WRITER_VERSION = 1  # raise it when the same source would be written otherwise, so that cached sets are made anew
+WRITER_VERSION = 2  # raise it when the same source would be written otherwise, so that cached sets are made anew
+OUR_FILES = re.compile(r".+-\d{6}\.tar(\.receipt)?|.+\.(index\.npy|sources\.npy|names\.txt)")
 
-
-class _Found(NamedTuple):
-    """A source whose layout is known."""
-
-    location: str
-    layout: str
-    shards: list[str]  # others' WebDataset shards, if that is what it is
-
-    def origin(self, short_side: int | None = None, seed: int = 0, asked_layout: str | None = None) -> str:
-        if self.layout == demo.NAME:
-            content = demo.VERSION
-        else:
-            content = foreign.fingerprint(self.shards) if self.shards else fingerprint(Path(self.location))
-        return hashlib.sha256(repr((WRITER_VERSION, content, short_side, seed, asked_layout)).encode()).hexdigest()
-
-    def read(self, seed: int) -> Source:
-        return demo.read() if self.layout == demo.NAME else layouts.read(Path(self.location), self.layout, seed)
+Announce = Callable[[str], None]
 
 
-def open_data(data: str, announce: Callable[[str], None] = lambda message: None) -> ShardSet:
-    """`data` is a shard set, "demo", or a source, which is sharded into the cache unless it is there."""
+def _silent(message: str) -> None:
+    pass
+
+
+def open_data(
+    data: str,
+    announce: Announce = _silent,
+    options: SourceOptions = NO_OPTIONS,
+    *,
+    unlabelled: bool = False,
+    progress: bool = True,
+    was_used: Callable[[ShardSet], bool] | None = None,
+) -> ShardSet:
+    """`data` is a shard set, "demo", or a source, which is sharded into the cache unless it is there.
+
+    `announce` gets an account of what was understood. `unlabelled` takes every image of a source, without labels.
+    An earlier release may have misread the source, so its copy is taken only if `was_used` says so of it.
+    """
     location = _locate(data)
-    if location != demo.NAME and _is_shard_set(location):
-        return ShardSet(location)
-    found = _find(location)
-    origin = found.origin()
-    name = "".join(c for c in location.rpartition("/")[2] if c.isascii() and (c.isalnum() or c == "-"))[:40]
-    out = storage.home("shards", f"{name}-{origin[:12]}")
-    if MANIFEST not in storage.sizes(out):
-        announce(f"Preparing {data} in {out}, once.")
-    return _make(found, out, origin)
+    if _is_shard_set(location):
+        return _told(data, _as_asked(ShardSet(location), options), announce)
+    listing, request = _list(location, options), Request(options, layouts.UNLABELLED if unlabelled else None)
+    if (
+        was_used
+        and listing
+        and not options.source_options()
+        and (old := earlier.cached_copy(listing))
+        and was_used(old)
+    ):
+        announce(f"This began on an earlier release's copy of {data}, and keeps it. For a new one, give another --out.")
+        return _told(data, old, announce)
+    origin = _origin(location, listing, request)
+    out = copies.folder_for(location, origin.request)
+    if MANIFEST in storage.sizes(out):
+        return _told(data, ShardSet(out), announce)
+    announce(f"Preparing {data} in {out}, once.")
+    shards = _make(data, listing, out, origin, request, announce, progress)
+    _say(copies.prune(location, origin), announce)
+    return shards
 
 
 def shard(
@@ -57,69 +69,142 @@ def shard(
     seed: int = 0,
     skip_bad: bool = False,
     layout: str | None = None,
+    options: SourceOptions = NO_OPTIONS,
+    announce: Announce = _silent,
+    progress: bool = True,
 ) -> ShardSet:
     """Write `source` as a shard set in `out`. Others' WebDataset shards are indexed, not copied."""
     location, out = _locate(source), storage.absolute(out)
-    if location != demo.NAME and _is_shard_set(location):
+    if _is_shard_set(location):
         raise DataError(f"{location} is a shard set already; pass it to --data, or copy the folder")
     if out == location or out.startswith(location + "/"):
         raise DataError(f"{out} lies inside the source, which is never changed; choose a folder outside it")
-    found = _find(location, layout)
-    if found.shards and short_side:
-        raise DataError("WebDataset shards are indexed where they lie, so --short_side cannot shrink them")
-    return _make(found, out, found.origin(short_side, seed, layout), short_side, seed, skip_bad)
+    listing, request = _list(location, options), Request(options, layout, short_side, seed, skip_bad)
+    stored = copies.read_origin(out) if MANIFEST in storage.sizes(out) else None
+    if stored and listing and not options.source_options() and stored.request in earlier.origins(listing, request):
+        announce(f"An earlier release wrote {out}, with fewer checks. To read {source} anew, choose a new folder.")
+        return _told(source, ShardSet(out), announce)
+    return _make(source, listing, out, _origin(location, listing, request), request, announce, progress)
+
+
+def data_kind(data: str, options: SourceOptions = NO_OPTIONS) -> Kind:
+    """What `open_data` would give, found without sharding anything."""
+    location = _locate(data)
+    if _is_shard_set(location):
+        return ShardSet(location).kind
+    if (listing := _list(location, options)) is None:
+        return "images"
+    out = copies.folder_for(location, _origin(location, listing, Request(options)).request)
+    if MANIFEST in storage.sizes(out):
+        return ShardSet(out).kind
+    with listing.opened() as tree:
+        return layouts.KINDS.get(layouts.recognise(tree)[1], "images")
 
 
 def _locate(data: str) -> str:
     return data if data == demo.NAME else storage.absolute(data)
 
 
+def _list(location: str, options: SourceOptions) -> Listing | None:
+    """None for the demo."""
+    if location == demo.NAME and (given := options.source_options()):
+        raise DataError(f"--{min(given)} says how to read a source, and the demo is generated; give --data too")
+    return None if location == demo.NAME else Listing(location)
+
+
 def _is_shard_set(location: str) -> bool:
-    names = storage.sizes(location)
+    names = {} if location == demo.NAME else storage.sizes(location)
     if ORIGIN in names and MANIFEST not in names and any(name.endswith(".tar") for name in names):
         raise DataError(f"the shard set in {location} is unfinished; run the same `pacfno shard` command again")
     # A source may hold a manifest.json of its own.
-    ours = MANIFEST in names and FORMAT.encode() in storage.read(storage.join(location, MANIFEST))
+    ours = MANIFEST in names and FORMAT.encode() in storage.read(storage.join(location, MANIFEST), 0, 4096)
     return ours or (MANIFEST in names and any(name.endswith(".index.npy") for name in names))
 
 
-def _find(location: str, layout: str | None = None) -> _Found:
-    if location == demo.NAME:
-        return _Found(location, demo.NAME, [])
-    is_folder = not storage.is_remote(location) and Path(location).is_dir()
-    layout = layouts.recognise(Path(location), layout) if is_folder else foreign.LAYOUT
-    return _Found(location, layout, foreign.find_shards(location) if layout == foreign.LAYOUT else [])
+def _as_asked(shards: ShardSet, options: SourceOptions) -> ShardSet:
+    for name, value in options.source_options().items():
+        made_with = shards.manifest.options.get(name)
+        if made_with != value and not (name == "classes" and made_with):  # a file may be named from another folder
+            raise DataError(
+                f"{shards.location} is a shard set, made without --{name} {value}; leave that out, or give the source"
+            )
+    return shards
+
+
+def _origin(location: str, listing: Listing | None, request: Request) -> Origin:
+    files, options = listing.fingerprint() if listing else demo.VERSION, request.options.source_options()
+    # The names may lie outside the source.
+    beside = (
+        listing
+        and location.endswith((".tar", "}"))
+        and foreign.class_list(next(iter(listing.entries.values()))[0].location)
+    )
+    if (names := request.options.classes or beside) and names != class_names.IMAGENET:
+        options["classes"] = class_names.content(names)
+    whole = copies.hexdigest(WRITER_VERSION, files, options, request.short_side, request.seed, request.layout)
+    return Origin(whole, copies.hexdigest(location), files)
 
 
 def _make(
-    found: _Found, out: str, origin: str, short_side: int | None = None, seed: int = 0, skip_bad: bool = False
+    data: str, listing: Listing | None, out: str, origin: Origin, request: Request, announce: Announce, progress: bool
 ) -> ShardSet:
+    def start() -> None:
+        if copies.read_origin(out) != origin:
+            _discard_attempt(out)
+            copies.write_origin(out, origin)
+
+    def write(source: Source) -> ShardSet:
+        from data_shards import writer  # webdataset imports torch, which finding a finished set can do without
+
+        _say(account.of_reading(data, source), announce)
+        start()
+        _say(account.of_samples(shards := writer.write_shards(source, out, request, progress)), announce)
+        return shards
+
     # Two runs that start together on the same new data take turns. The system frees the lock of a dead process.
-    with FileLock(storage.node_folder("locks") / hashlib.sha256(os.fsencode(out)).hexdigest()[:16]):
-        present = {name for name in storage.sizes(out) if not name.startswith(".")}
-        same = ORIGIN in present and storage.read(storage.join(out, ORIGIN)).decode() == origin
-        if MANIFEST in present and same:
-            return ShardSet(out)
-        if MANIFEST in present or (present and ORIGIN not in present):
-            raise DataError(
-                f"{out} holds another shard set or other files, which are never overwritten; choose a new folder"
-            )
-        # webdataset imports torch, which finding a finished set can do without.
-        from data_shards import writer
-
-        source = None if found.shards else found.read(seed)
-        if not same:
-            writer.discard_attempt(out)
-            storage.write(storage.join(out, ORIGIN), origin)
-        if source is None:
-            return foreign.index_shards(found.shards, out, seed, skip_bad)
-        return writer.write_shards(source, out, short_side, seed, skip_bad)
+    with FileLock(storage.node_folder("locks") / copies.hexdigest(out)[:16]):
+        if _is_finished(out, origin):
+            return _told(data, ShardSet(out), announce)
+        if listing is None:
+            return write(demo.read())
+        with listing.opened() as listed:
+            tree, layout = layouts.recognise(listed, request.layout or (foreign.LAYOUT if listing.is_pattern else None))
+            try:
+                if layout != foreign.LAYOUT:
+                    return write(layouts.read(tree, layout, request.options))
+                layouts.check_options(layout, request.options)
+                start()
+                return _told(data, foreign.index_shards(tree, out, request, progress), announce)
+            except Overlap:  # nothing of this attempt can be of use
+                _discard_attempt(out)
+                raise
 
 
-def data_kind(data: str) -> Kind:
-    """What `open_data` would give, found without sharding anything."""
-    location = _locate(data)
-    if location != demo.NAME and _is_shard_set(location):
-        return ShardSet(location).kind
-    kinds: dict[str, Kind] = {"modelnet": "voxels", "coco": "boxes"}
-    return kinds.get(_find(location).layout, "images")
+def _is_finished(out: str, origin: Origin) -> bool:
+    """Refuses a folder that holds anything but this set, or an attempt at one."""
+    files = {name for name in storage.sizes(out) if not name.startswith(".")}
+    stored = copies.read_origin(out) if ORIGIN in files else None
+    if MANIFEST in files and stored == origin:
+        return True
+    is_attempt = stored and re.fullmatch("[0-9a-f]{64}", stored.request)
+    others = {name for name in files if not (is_attempt and (name == ORIGIN or OUR_FILES.fullmatch(name)))}
+    others |= {name for name in storage.folders(out) if not name.startswith(".") and name != "lost+found"}
+    if others:
+        held = "another shard set" if MANIFEST in others else f"other data, such as {min(others)!r}"
+        raise DataError(f"{out} holds {held}, which is never overwritten; choose a new folder")
+    return False
+
+
+def _discard_attempt(folder: str) -> None:
+    for name in filter(OUR_FILES.fullmatch, storage.sizes(folder)):
+        storage.remove(storage.join(folder, name))
+
+
+def _told(data: str, shards: ShardSet, announce: Announce) -> ShardSet:
+    _say([*account.of_reading(data, shards.manifest), *account.of_samples(shards)], announce)
+    return shards
+
+
+def _say(lines: Iterable[str], announce: Announce) -> None:
+    for line in lines:
+        announce(line)

@@ -7,7 +7,8 @@ import numpy as np
 from data_shards import voxels
 from data_shards.errors import DataError
 from data_shards.images import Picture
-from data_shards.manifest import ShardSet
+from data_shards.indexing import summary
+from data_shards.manifest import ShardSet, Sizes
 from data_shards.reader import SplitReader
 
 SIZES_SAMPLED = 200
@@ -16,17 +17,25 @@ SIZES_SAMPLED = 200
 class Description(NamedTuple):
     by_class: np.ndarray  # counts; an image with boxes goes by its first
     size: int  # bytes
-    short_sides: tuple[int, int, int]  # least, most and median, over a sample
+    short_sides: Sizes
 
 
 def describe(shards: ShardSet, split: str) -> Description:
     shards.check_sizes(split)
+    index = shards.index(split)
+    by_class = np.bincount(index["label"], minlength=len(shards.classes)) if shards.classes else np.zeros(0, int)
+    return Description(by_class, int(index["size"].sum()), short_sides(shards, split))
+
+
+def short_sides(shards: ShardSet, split: str) -> Sizes:
+    """Of the source images. Formats 1 and 2 do not record them, so there they are from a sample of the stored ones."""
+    if sources := shards.split(split).sources:
+        return sources.short_side
     reader = SplitReader(shards, split)
     spread = np.unique(np.linspace(0, len(reader.index) - 1, SIZES_SAMPLED).astype(int))
     pictures = (Picture(sample.image) for (sample,) in reader.steps([spread[:, None]], 1))
-    sides = [voxels.SIDE] if shards.kind == "voxels" else sorted(min(own.height, own.width) for own in pictures)
-    by_class = np.bincount(reader.index["label"], minlength=len(shards.classes))
-    return Description(by_class, int(reader.index["size"].sum()), (sides[0], sides[-1], sides[len(sides) // 2]))
+    sides = [voxels.SIDE] if shards.kind == "voxels" else [min(own.height, own.width) for own in pictures]
+    return summary(np.array(sides))
 
 
 def verify(shards: ShardSet) -> int:

@@ -1,136 +1,196 @@
 """Writes a source as shards: in parallel, the same bytes for the same seed, and on from where it stopped."""
 
 import json
-import re
+import tarfile
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from webdataset import TarWriter
 
-from data_shards import storage, voxels
-from data_shards.errors import DataError
-from data_shards.images import storable
-from data_shards.manifest import (
-    FORMAT_VERSION,
-    INDEX_ROW,
-    Kind,
-    Manifest,
-    Shard,
-    ShardSet,
-    Span,
-    index_rows,
-    write_manifest,
-    write_split,
-)
+from data_shards import indexing, leaks, storage, voxels
+from data_shards.errors import DataError, TransientError, UnknownWhiteLevel
+from data_shards.images import Picture, storable
+from data_shards.indexing import Part, Span
+from data_shards.manifest import INDEX_ROW, NO_LABEL, SOURCE_ROW, Kind, Manifest, ShardSet, write_manifest
+from data_shards.options import Request
 from data_shards.parallel import in_parallel
-from data_shards.sources.coco import Scene
-from data_shards.sources.source import Item, Source, refuse_unusable
+from data_shards.sources.source import Item, Source, printable, refuse_unusable
 
 MOST_PER_SHARD = 2048  # about 220 MB of ImageNet
 RECEIPT = ".receipt"  # beside a finished shard, until the manifest is written
-TAR_BLOCK = 512
 
 
 class _Job(NamedTuple):
+    """Items for one shard or, with `hold_out`, for a training shard and a validation shard."""
+
     folder: str
     split: str
-    name: str
+    number: int
     first_key: int
     items: list[Item]
     kind: Kind
-    short_side: int | None
-    done: bool
+    request: Request
+    hold_out: bool
+    done: bool = False
+
+    def shard(self, split: str) -> str:
+        return f"{split}-{self.number:06d}.tar"
+
+    @property
+    def receipt(self) -> str:
+        return self.shard(self.split) + RECEIPT
 
 
-def write_shards(
-    source: Source, folder: str, short_side: int | None = None, seed: int = 0, skip_bad: bool = False
-) -> ShardSet:
+class _Sample(NamedTuple):
+    files: dict[str, bytes]  # by their suffixes
+    suffix: str  # of the image or the grid
+    width: int
+    height: int
+
+
+def write_shards(source: Source, folder: str, request: Request, progress: bool = True) -> ShardSet:
     """Fill `folder`, which is empty or holds an interrupted attempt at the same set."""
     storage.remove_unfinished(folder)
-    jobs = list(_plan(source, folder, short_side, seed))
-    parts: dict[str, list[tuple[Shard, np.ndarray]]] = {split: [] for split in source.splits}
+    jobs = list(_plan(source, folder, request))
+    splits: dict[str, list[Part]] = {split: [] for split in source.splits}
     bad: dict[str, str] = {}
-    for job, (rows, size, skipped) in zip(jobs, in_parallel(_write_shard, jobs, "Sharding"), strict=True):
-        parts[job.split].append((Shard(path=job.name, count=len(rows), size=size), rows))
-        bad |= skipped
-    bad = dict(sorted(bad.items()))
-    refuse_unusable(bad, skip_bad)
-    splits = {name: write_split(folder, name, shards) for name, shards in parts.items()}
-    if empty := [name for name, split in splits.items() if not split.count]:
+    for parts, unusable in in_parallel(_write_job, jobs, "Sharding" if progress else None):
+        for split, part in parts.items():
+            splits.setdefault(split, []).append(part)
+        bad |= unusable
+    skipped = refuse_unusable(bad, request.skip_bad)
+    if source.validation == "held out" and "val" in splits and not splits["train"]:
+        del splits["train"]  # the one or two images that there are fell to validation
+    if empty := [name for name, parts in splits.items() if not parts]:
         raise DataError(f"no sample of the {empty[0]} split is usable")
+    for job in jobs:  # before any shard changes under its receipt
+        storage.remove(storage.join(folder, job.receipt))
+    dropped = indexing.drop_repeats(splits, partial(_rewrite, folder))
     manifest = Manifest(
-        format_version=1 if source.kind == "images" else FORMAT_VERSION,
         kind=source.kind,
         classes=source.classes,
-        splits=splits,
+        splits={
+            name: indexing.write_split(folder, name, parts, not source.streamed or indexing.looks_shuffled(parts))
+            for name, parts in splits.items()
+        },
         generated=source.generated,
         cropped=source.cropped,
-        short_side=short_side,
-        skipped=bad,
+        short_side=request.short_side,
+        skipped=skipped,
+        layout=source.layout,
+        labels_from=source.labels_from,
+        options=request.options.source_options(),
+        validation=source.validation,
+        unused=source.unused,
+        dropped=dropped,
     )
-    shard_set = write_manifest(folder, manifest)
-    for job in jobs:
-        storage.remove(storage.join(folder, job.name + RECEIPT))
-    return shard_set
+    return write_manifest(folder, manifest)
 
 
-def discard_attempt(folder: str) -> None:
-    """Delete the files of an unfinished set, and no others."""
-    for name in storage.sizes(folder):
-        if re.fullmatch(rf".+-\d{{6}}\.tar({RECEIPT})?|.+\.index\.npy", name):
-            storage.remove(storage.join(folder, name))
-
-
-def _plan(source: Source, folder: str, short_side: int | None, seed: int) -> Iterator[_Job]:
+def _plan(source: Source, folder: str, request: Request) -> Iterator[_Job]:
     present = storage.sizes(folder)
     for split, items in source.splits.items():
-        order = np.random.default_rng(seed).permutation(len(items))
+        order = (
+            np.arange(len(items)) if source.streamed else np.random.default_rng(request.seed).permutation(len(items))
+        )
         # Small sets get several shards too, or one core would write them.
         length = min(max(-(-len(items) // 16), 64), MOST_PER_SHARD)
         for number, first in enumerate(range(0, len(items), length)):
-            name = f"{split}-{number:06d}.tar"
             chosen = [items[position] for position in order[first : first + length]]
-            done = name in present and name + RECEIPT in present
-            yield _Job(folder, split, name, first, chosen, source.kind, short_side if split == "train" else None, done)
+            job = _Job(folder, split, number, first, chosen, source.kind, request, source.validation == "held out")
+            yield job._replace(done=job.receipt in present)
 
 
-def _write_shard(job: _Job) -> tuple[np.ndarray, int, dict[str, str]]:
-    """Gives the shard's index rows, its size, and its unusable images with the reasons."""
-    location = storage.join(job.folder, job.name)
+def _write_job(job: _Job) -> tuple[dict[str, Part], dict[str, str]]:
+    """Gives what was written for each split, and the unusable images with the reasons."""
+    receipt = storage.join(job.folder, job.receipt)
     if job.done:
-        receipt = json.loads(storage.read(location + RECEIPT))
-        return np.array(list(map(tuple, receipt["rows"])), INDEX_ROW), receipt["size"], receipt["bad"]
-    spans, bad = [], {}
-    with storage.writing(location) as file:
-        with TarWriter(file, user="", group="", encoder=False, compress=False, mtime=0) as tar:
-            for key, item in enumerate(job.items, job.first_key):
-                try:
-                    files = _files(item, job.kind, job.short_side)
-                except DataError as error:
-                    bad[_printable(item.name)] = _printable(str(error))
-                    continue
-                # Files are written in the order of their names. A label takes a header and a block.
-                start, content = (3 if "cls" in files else 1) * TAR_BLOCK, files.get("jpg") or files["npz"]
-                spans.append(Span(tar.tarstream.offset, start, len(content), item.label))
-                tar.write({"__key__": f"{key:09d}", **files})
-        size, rows = file.tell(), index_rows(file, spans)
-    storage.write(location + RECEIPT, json.dumps({"rows": rows.tolist(), "size": size, "bad": bad}))
-    return rows, size, bad
+        written, bad = json.loads(storage.read(receipt))
+        parts = {split: _from_json(*fields) for split, fields in written.items()}
+        if storage.sizes(job.folder).keys() >= {part.path for part in parts.values()}:
+            return parts, bad
+    parts, bad = _write_items(job)
+    storage.write(receipt, json.dumps([parts, bad], default=np.ndarray.tolist))
+    return parts, bad
 
 
-def _files(item: Item, kind: Kind, short_side: int | None) -> dict[str, bytes]:
-    """A sample's files, by their suffixes."""
-    if kind == "voxels":
-        return {"cls": b"%d" % item.label, "npz": voxels.encode(voxels.voxelise(item.read(), item.name))}
-    image = storable(item.read(), short_side)
-    return (
-        {"jpg": image, "json": item.annotation}
-        if isinstance(item, Scene)
-        else {"cls": b"%d" % item.label, "jpg": image}
+def _from_json(path: str, size: int, rows: list[list[int]], sources: list[list[int]], names: list[str]) -> Part:
+    return Part(
+        path, size, np.array(list(map(tuple, rows)), INDEX_ROW), np.array(list(map(tuple, sources)), SOURCE_ROW), names
     )
 
 
-def _printable(text: str) -> str:
-    """File names need not be valid Unicode, but JSON and terminals want that."""
-    return text.encode(errors="backslashreplace").decode()
+def _write_items(job: _Job) -> tuple[dict[str, Part], dict[str, str]]:
+    shards: dict[str, _OpenShard] = {}
+    bad = {}
+    with ExitStack() as files:
+        for key, item in enumerate(job.items, job.first_key):
+            try:
+                content = item.content.read()
+                digest, group = leaks.digest(content), leaks.group_digest(item.group)
+                split = "val" if job.hold_out and leaks.held_out(digest, group, job.request.seed) else job.split
+                sample = _sample(item, content, job, job.request.short_side if split == "train" else None)
+            except UnknownWhiteLevel as error:  # it concerns the whole set, so --skip_bad is no cure
+                raise DataError(f"{printable(item.name)}: {error}") from None
+            except TransientError:
+                raise
+            except DataError as error:
+                bad[printable(item.name)] = printable(str(error))
+                continue
+            if split not in shards:
+                shards[split] = _OpenShard(files, job.folder, job.shard(split))
+            shards[split].add(key, item, sample, digest, group)
+        return {split: shard.finish() for split, shard in shards.items()}, bad
+
+
+class _OpenShard:
+    def __init__(self, files: ExitStack, folder: str, name: str) -> None:
+        self.name, self.file = name, files.enter_context(storage.writing(storage.join(folder, name)))
+        self.tar = files.enter_context(TarWriter(self.file, user="", group="", encoder=False, compress=False, mtime=0))
+        self.spans: list[Span] = []
+
+    def add(self, key: int, item: Item, sample: _Sample, digest: int, group: int) -> None:
+        # Files are written in the order of their names. A label takes a header and a block.
+        start = (3 if "cls" in sample.files else 1) * tarfile.BLOCKSIZE
+        place = (self.tar.tarstream.offset, start, len(sample.files[sample.suffix]))
+        self.spans.append(Span(*place, item.label, item.name, digest, group, sample.width, sample.height))
+        self.tar.write({"__key__": f"{key:09d}", **sample.files})
+
+    def finish(self) -> Part:
+        self.tar.close()
+        return indexing.index_shard(self.name, self.file, self.spans)
+
+
+def _sample(item: Item, content: bytes, job: _Job, short_side: int | None) -> _Sample:
+    label = {} if item.label == NO_LABEL else {"cls": b"%d" % item.label}
+    if job.kind == "voxels":
+        return _Sample(label | {"npz": voxels.encode(voxels.voxelise(content, item.name))}, "npz", *[voxels.SIDE] * 2)
+    picture = Picture(content, job.request.options.white_level, strict=True)
+    if job.kind == "boxes":
+        stated, label = json.loads(item.annotation), {"json": item.annotation}
+        if (picture.width, picture.height) != (stated["width"], stated["height"]):
+            raise DataError(
+                f"upright it is {picture.width}×{picture.height}, but its boxes are for "
+                f"{stated['width']}×{stated['height']}"
+            )
+    # Readers look for the boxes after the image, where "json" would not come after "png".
+    image, suffix = storable(picture, short_side, lossless=job.kind == "images")
+    return _Sample(label | {suffix: image}, suffix, picture.width, picture.height)
+
+
+def _rewrite(folder: str, part: Part, kept: np.ndarray) -> Part:
+    """Take samples out of the tar itself, since other programs read it without the index."""
+    location, part = storage.join(folder, part.path), part.only(kept)
+    with storage.fetched(location) as path, path.open("rb") as old, storage.writing(location) as new:
+        starts = []
+        for start, size in part.rows[["start", "size"]].tolist():
+            starts.append(new.tell())
+            old.seek(start)
+            new.write(old.read(size))
+        if not kept[-1]:  # the last sample's range held the end marker
+            new.write(bytes(2 * tarfile.BLOCKSIZE))
+        part.rows["start"] = starts
+        return part._replace(size=new.tell())

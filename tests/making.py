@@ -64,7 +64,8 @@ def foreign_shards(folder, sizes, label=lambda number: number % 3, split="train"
     for shard, size in enumerate(sizes):
         files = {}
         for _ in range(size):
-            files |= {f"s{number}.jpg": picture(seed=number, size=(12, 10)), f"s{number}.cls": b"%d" % label(number)}
+            image = picture(seed=number + 10**6 * (split != "train"), size=(12, 10))
+            files |= {f"s{number}.jpg": image, f"s{number}.cls": b"%d" % label(number)}
             number += 1
         put(folder / f"set-{split}-{shard:03d}.tar", tar_of(files))
     return folder
@@ -108,7 +109,7 @@ def scenes(root, **counts):
                 annotation = {"image_id": 7 + number, "category_id": category["id"], "bbox": box, "iscrowd": crowd}
                 annotations.append(annotation | {"id": 1 + len(annotations), "area": box[2] * box[3]})
             images.append({"id": 7 + number, "file_name": f"{number}.jpg", "width": width, "height": height})
-            image.save(put(root / f"{split}2017" / f"{number}.jpg", b""), quality=95)
+            image.save(put(root / f"{split}2017" / f"{number}.jpg", b""), quality=95, comment=f"{split} {number}")
         content = {"images": images, "annotations": annotations, "categories": categories}
         put(root / "annotations" / f"instances_{split}2017.json", json.dumps(content))
     return root

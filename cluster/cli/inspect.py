@@ -9,6 +9,7 @@ from cluster.errors import plain_errors
 from cluster.report import console
 from data_shards import storage, survey
 from data_shards.manifest import ShardSet
+from data_shards.options import SourceOptions
 from data_shards.prepare import open_data
 from pacfno.config import Section
 
@@ -16,7 +17,7 @@ CLASSES_SHOWN = 20
 IMAGES_SHOWN = 8
 
 
-class Options(Section):
+class Options(Section, SourceOptions):
     resolutions: tuple[Resolution, ...] = Field((32, 64, 128, 224), min_length=1)
     """The contact sheet's columns."""
     sheet: str | None = Field(None, pattern=r"\.png$")
@@ -30,7 +31,8 @@ def main(argv: list[str]) -> None:
         parser = Parser("inspect", __doc__, Options)
         parser.add_argument("data", metavar="DATA", help="a shard set, a source that `pacfno shard` reads, or demo")
         named, values = parser.parse(argv)
-        options, shards = keys.build(Options, values), open_data(named.data, console.note)
+        options = keys.build(Options, values)
+        shards = open_data(named.data, console.note, options)
         if options.verify:
             console.note(f"All {survey.verify(shards):,} samples match their checksums.")
         _describe(shards)
@@ -40,13 +42,13 @@ def main(argv: list[str]) -> None:
 def _describe(shards: ShardSet) -> None:
     from pacfno.labels import readable  # brings torch, which --help can do without
 
-    manifest, classes, labelled = shards.manifest, shards.classes, shards.kind != "boxes"
+    manifest, classes, labelled = shards.manifest, shards.classes, shards.kind != "boxes" and bool(shards.classes)
     splits = {name: survey.describe(shards, name) for name in manifest.splits}
-    header = ["split", "samples", "shards", "MB", "short side (px, sampled)"]
+    header = ["split", "samples", "shards", "MB", "short side (px)"]
     rows = [
-        [name, f"{own.by_class.sum():,}", len(manifest.splits[name].shards), own.size / 1e6]
-        + ["{}–{}, median {}".format(*own.short_sides)]
-        + [(own.by_class > 0).sum(), f"{own.by_class.min()}–{own.by_class.max()}"] * labelled
+        [name, f"{manifest.splits[name].count:,}", len(manifest.splits[name].shards), own.size / 1e6]
+        + [f"{own.short_sides.least}–{own.short_sides.most}, median {own.short_sides.median}"]
+        + ([(own.by_class > 0).sum(), f"{own.by_class.min()}–{own.by_class.max()}"] if labelled else [])
         for name, own in splits.items()
     ]
     title = f"{shards.location}: {shards.kind}, {len(classes):,} classes{', generated' * manifest.generated}"
@@ -58,8 +60,6 @@ def _describe(shards: ShardSet) -> None:
         ]
         title = f"The first {CLASSES_SHOWN} classes" if len(classes) > CLASSES_SHOWN else "Classes"
         console.show_table(title, ["class", *splits], rows)
-    if manifest.skipped:
-        console.note(f"Samples left out as unusable: {len(manifest.skipped)}. manifest.json lists them.")
 
 
 def _draw_sheet(shards: ShardSet, options: Options) -> None:

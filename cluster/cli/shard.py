@@ -10,11 +10,12 @@ from cluster.config.training import Seed
 from cluster.errors import plain_errors
 from cluster.report import console
 from data_shards import prepare
+from data_shards.options import SourceOptions
 from data_shards.sources.layouts import LAYOUTS
 from pacfno.config import Section
 
 
-class Options(Section):
+class Options(Section, SourceOptions):
     short_side: Annotated[int, Field(ge=8)] | None = None
     """Shrink training images to this short side; 320 suits 224-px models."""
     seed: Seed = 0
@@ -26,19 +27,21 @@ class Options(Section):
 def main(argv: list[str]) -> None:
     with plain_errors("Interrupted. Run the same command again to carry on."):
         parser = Parser("shard", __doc__, Options)
-        parser.add_argument("source", metavar="SOURCE", help="the data set as downloaded, or demo; never changed")
+        parser.add_argument(
+            "source", metavar="SOURCE", help="a data set's folder or archive as downloaded, or demo; never changed"
+        )
         parser.add_argument("out", metavar="OUT", help="a new folder, local or s3://")
-        parser.add_argument("--layout", choices=LAYOUTS, help="needed only where two fit")
+        parser.add_argument("--layout", choices=LAYOUTS, help="needed only where two fit, or for unlabelled images")
         named, values = parser.parse(argv)
         options = keys.build(Options, values)
         shards = prepare.shard(
-            named.source, named.out, options.short_side, options.seed, options.skip_bad, named.layout
+            named.source,
+            named.out,
+            options.short_side,
+            options.seed,
+            options.skip_bad,
+            named.layout,
+            options,
+            console.note,
         )
-        manifest = shards.manifest
-        counts = ", ".join(f"{split.count:,} {name}" for name, split in manifest.splits.items())
-        console.note(
-            f"{shards.location}: {counts} {'generated ' * manifest.generated}"
-            f"{'meshes' if shards.kind == 'voxels' else 'images'} in {len(manifest.classes):,} classes"
-        )
-        for name, reason in manifest.skipped.items():
-            console.note(f"Left out {name}: {reason}")
+        console.note(f"Shards: {shards.location}")

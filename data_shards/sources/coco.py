@@ -1,21 +1,19 @@
-"""COCO's layout: `annotations/instances_train2017.json` and `train2017/`, and the same for val."""
+"""Boxes in COCO's JSON, as COCO publishes it and as Roboflow and CVAT export it: a file for each split."""
 
 import codecs
 import json
-import re
 from collections import defaultdict
-from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError
 
-from data_shards import storage
 from data_shards.errors import DataError
-from data_shards.images import Picture
-from data_shards.sources.folders import with_validation
-from data_shards.sources.label_files import content
-from data_shards.sources.source import Item, Source, class_name
+from data_shards.options import SourceOptions
+from data_shards.sources.finder import Finder, key
+from data_shards.sources.source import Fault, Item, Source, class_name, folder_of, label_numbers, stem
+from data_shards.sources.splits import split_along, split_in
+from data_shards.sources.tree import Tree
 
+MOST_SEARCHED = 20  # more JSON files than this are each one image's
 ROUNDING = 1.0  # pixels by which a box may pass its image's edge
 
 
@@ -38,72 +36,72 @@ class Annotation(BaseModel):
 class Category(BaseModel):
     id: int | str
     name: str
+    supercategory: str | None = None
 
 
 class Instances(BaseModel):
     images: list[Image]
-    annotations: list[Annotation]
+    annotations: list[Annotation] = []
     categories: list[Category]
 
 
-class Scene(NamedTuple):
-    """An image with its objects. A fault is raised on reading, so that it is listed, or skipped, with all others."""
-
-    name: str
-    label: int  # of its first object, by which a part is held out
-    annotation: bytes
-    fault: str | None
-
-    def read(self) -> bytes:
-        if self.fault:
-            raise DataError(self.fault)
-        data, stated = storage.read(self.name), json.loads(self.annotation)
-        picture = Picture(data)
-        if (picture.width, picture.height) != (stated["width"], stated["height"]):
-            raise DataError(
-                f"upright it is {picture.width}×{picture.height}, but its boxes are for "
-                f"{stated['width']}×{stated['height']}"
-            )
-        return data
+def annotation_files(tree: Tree) -> list[str]:
+    """By COCO's own names, beside which lie its captions and keypoints, or else by their content."""
+    files = tree.ending([".json"])
+    if named := [path for path in files if stem(path).startswith("instances_") or stem(path).endswith(".coco")]:
+        return named
+    fields = (b'"images"', b'"categories"', b'"file_name"', b'"bbox"')
+    return [path for path in files if len(files) <= MOST_SEARCHED and all(map(tree.peek(path).__contains__, fields))]
 
 
-def annotation_files(root: Path) -> list[Path]:
-    files = root.glob("annotations/instances_*.json")
-    return sorted(file for file in files if re.fullmatch(r"instances_(train|val)\d*", file.stem))
-
-
-def read(root: Path, seed: int) -> Source:
-    found: dict[str, tuple[Path, Path, Instances]] = {}
-    for file in annotation_files(root):
-        name = file.stem.removeprefix("instances_")
-        split, folder = name.rstrip("0123456789"), root / name if (root / name).is_dir() else root / "images" / name
-        if split in found and folder.is_dir():
-            raise DataError(f"both {found[split][0]} and {file} hold the {split} split; keep one")
-        if folder.is_dir():  # COCO's annotations come in one archive, even to those who fetch one split's images
-            found[split] = (file, folder, _parsed(file))
+def read(tree: Tree, options: SourceOptions) -> Source:
+    finder = Finder(tree.images)
+    found: dict[str, tuple[str, Instances]] = {}
+    for path in annotation_files(tree):
+        split, instances = split_in(stem(path)) or split_along(folder_of(path)) or "train", _parsed(tree, path)
+        # COCO's annotations come in one archive, even to those who fetch one split's images.
+        present = any(key(image.file_name) in finder.by_key for image in instances.images)
+        if not present or (split == "test" and not instances.annotations):
+            continue
+        if split in found:
+            raise DataError(f"both {tree.name(found[split][0])} and {tree.name(path)} hold the {split} split; keep one")
+        found[split], tree.used[path] = (path, instances), None
     if not found:
-        raise DataError(f"{root} needs annotations/instances_train2017.json, and its images in a folder train2017")
-    classes = tuple(
-        dict.fromkeys(class_name(own.name) for *_, instances in found.values() for own in instances.categories)
-    )
-    splits = {split: _scenes(*own, classes) for split, own in found.items()}
-    return Source(classes, with_validation(splits, seed), kind="boxes")
+        raise DataError(
+            f"{tree.location} needs boxes in a file like annotations/instances_train2017.json, and their images"
+        )
+    classes = _classes([instances for _, instances in found.values()])
+    splits = {split: _scenes(tree, finder, split, *own, classes) for split, own in found.items()}
+    return Source(classes, splits, "boxes", declared=True)
 
 
-def _parsed(file: Path) -> Instances:
+def _parsed(tree: Tree, path: str) -> Instances:
     try:
-        instances = Instances.model_validate_json(content(file).removeprefix(codecs.BOM_UTF8))
+        instances = Instances.model_validate_json(tree.peek(path).removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the file"
-        raise DataError(f"{file} is not COCO annotations in UTF-8 JSON ({place}: {first['msg']})") from None
+        raise DataError(f"{tree.name(path)} is not COCO annotations in UTF-8 JSON ({place}: {first['msg']})") from None
     if not instances.images or len({image.id for image in instances.images}) < len(instances.images):
-        raise DataError(f"{file} lists no images, or gives two the same id")
+        raise DataError(f"{tree.name(path)} lists no images, or gives two the same id")
     return instances
 
 
-def _scenes(file: Path, folder: Path, instances: Instances, classes: tuple[str, ...]) -> list[Item]:
-    labels = {own.id: classes.index(class_name(own.name)) for own in instances.categories}
+def _classes(files: list[Instances]) -> tuple[str, ...]:
+    """Roboflow lists the parent of the categories as one more, which no object has."""
+    names = []
+    for instances in files:
+        used = {annotation.category_id for annotation in instances.annotations}
+        parents = {own.supercategory for own in instances.categories if own.supercategory != own.name}
+        names += [own.name for own in instances.categories if own.id in used or own.name not in parents]
+    return tuple(dict.fromkeys(map(class_name, names)))
+
+
+def _scenes(
+    tree: Tree, finder: Finder, split: str, path: str, instances: Instances, classes: tuple[str, ...]
+) -> list[Item]:
+    file, numbers = tree.name(path), label_numbers(classes)
+    labels = {own.id: numbers[name] for own in instances.categories if (name := class_name(own.name)) in numbers}
     by_image = defaultdict(list)
     for annotation in instances.annotations:
         if annotation.category_id not in labels:
@@ -111,21 +109,21 @@ def _scenes(file: Path, folder: Path, instances: Instances, classes: tuple[str, 
                 f"annotation {annotation.id} in {file} has category {annotation.category_id}, which is not listed"
             )
         by_image[annotation.image_id].append(annotation)
-    scenes: list[Item] = [_scene(folder, image, by_image.pop(image.id, []), labels) for image in instances.images]
+    scenes = [
+        _scene(
+            tree, finder.find(image.file_name, folder_of(path), split, file), image, by_image.pop(image.id, []), labels
+        )
+        for image in instances.images
+    ]
     return scenes + [
-        Scene(
-            f"image {id} of {file}", 0, b"", f"annotation {own[0].id} is for this image, which the file does not list"
+        Item(
+            f"image {id} of {path}", 0, Fault(f"annotation {own[0].id} is for this image, which the file does not list")
         )
         for id, own in by_image.items()
     ]
 
 
-def _scene(folder: Path, image: Image, objects: list[Annotation], labels: dict[int | str, int]) -> Scene:
-    faults = (
-        f"the box {list(own.bbox)} of annotation {own.id} lies outside its {image.width}×{image.height} pixels"
-        for own in objects
-        if not _inside(own.bbox, image)
-    )
+def _scene(tree: Tree, path: str | None, image: Image, objects: list[Annotation], labels: dict[int | str, int]) -> Item:
     own_labels = [labels[own.category_id] for own in objects]
     annotation = {
         "width": image.width,
@@ -135,8 +133,14 @@ def _scene(folder: Path, image: Image, objects: list[Annotation], labels: dict[i
         "areas": [own.bbox[2] * own.bbox[3] if own.area is None else own.area for own in objects],
         "crowd": [own.iscrowd for own in objects],
     }
-    path = str(folder / image.file_name)
-    return Scene(path, next(iter(own_labels), 0), json.dumps(annotation).encode(), next(faults, None))
+    item = tree.item(path or image.file_name, next(iter(own_labels), 0))
+    for own in objects:
+        if not _inside(own.bbox, image):
+            fault = (
+                f"the box {list(own.bbox)} of annotation {own.id} lies outside its {image.width}×{image.height} pixels"
+            )
+            return item._replace(content=Fault(fault))
+    return item._replace(annotation=json.dumps(annotation).encode())
 
 
 def _inside(box: tuple[float, float, float, float], image: Image) -> bool:

@@ -30,10 +30,6 @@ class Drawing(NamedTuple):
     seed: int
     label: int
 
-    @property
-    def name(self) -> str:
-        return f"generated image {self.seed}"
-
     def read(self) -> bytes:
         random = np.random.default_rng(self.seed)
         shape, stripes = divmod(self.label, len(STRIPES))
@@ -50,8 +46,11 @@ class Drawing(NamedTuple):
 
 def read() -> Source:
     classes = tuple(f"{shape}, {stripes} stripes" for shape in SHAPES for stripes in STRIPES)
-    splits: dict[str, list[Item]] = {
-        split: [Drawing(number << 32 | i, i % len(classes)) for i in range(count)]
+    splits = {
+        split: [
+            Item(f"{split}/{i}.jpg", i % len(classes), Drawing(number << 32 | i, i % len(classes)))
+            for i in range(count)
+        ]
         for number, (split, count) in enumerate(COUNTS.items())
     }
-    return Source(classes, splits, generated=True)
+    return Source(classes, splits, layout=NAME, generated=True)

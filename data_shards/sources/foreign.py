@@ -1,97 +1,154 @@
 """WebDataset shards made by others, local or on S3. They are indexed where they lie."""
 
 import json
-import re
-from itertools import groupby
-from pathlib import Path, PurePosixPath
+import tarfile
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby, islice
 from tarfile import TarInfo
 from typing import IO
 
 import numpy as np
-from braceexpand import braceexpand
 
-from data_shards import storage
-from data_shards.errors import DataError
-from data_shards.images import Picture
-from data_shards.manifest import Manifest, Shard, ShardSet, Span, index_rows, write_manifest, write_split
+from data_shards import indexing, leaks, storage
+from data_shards.errors import DataError, UnknownWhiteLevel
+from data_shards.images import SUFFIXES, Picture
+from data_shards.indexing import Part, Span
+from data_shards.manifest import MOST_CLASSES, NO_LABEL, Manifest, ShardSet, write_manifest
+from data_shards.options import Request
 from data_shards.parallel import in_parallel
-from data_shards.sources.archives import members
-from data_shards.sources.folders import SPLIT_NAMES, validation_mask
-from data_shards.sources.label_files import matching_lines
-from data_shards.sources.source import is_hidden, is_image, refuse_unusable
+from data_shards.sources import archives, checks, class_names
+from data_shards.sources.source import folder_of, printable, refuse_unusable, stem, suffix
+from data_shards.sources.splits import split_along, split_in, with_validation, words
+from data_shards.sources.tree import Tree
 
 LAYOUT = "webdataset"
 CLASS_LIST = "classes.txt"
-
-Parts = list[tuple[Shard, np.ndarray]]
-
-
-def shards_in(folder: str) -> list[str]:
-    """The tars in a folder, and in split folders under it."""
-    places = [folder, *(storage.join(folder, name) for name in SPLIT_NAMES)]
-    return [
-        storage.join(place, name)
-        for place in places
-        for name in sorted(storage.sizes(place))
-        if name.endswith(".tar") and not is_hidden(name)
-    ]
+MEMBERS_TRIED = 64
+MOST_LABEL_BYTES = 1 << 20
+NO_LABEL_CURE = 'each sample needs a class number in KEY.cls, or as "label" in KEY.json'
 
 
-def find_shards(location: str) -> list[str]:
-    """The shards that a folder, a tar's name or a brace pattern stands for."""
-    if location.endswith((".tar", "}")):
-        try:
-            return list(braceexpand(location))
-        except ValueError:
-            raise DataError(f"the braces in {location} do not match; write them like train-{{000..127}}.tar") from None
-    if shards := shards_in(location):
-        return shards
-    if storage.is_remote(location):
-        raise DataError(f"there is no shard set, and no WebDataset shard, at {location}; write one with `pacfno shard`")
-    if Path(location).exists():
-        raise DataError(f"{location} is not a folder of images or shards; if it is an archive, unpack it")
-    raise DataError(f"{location} does not exist; give a shard set, a folder of images, or demo")
+def fits(tree: Tree) -> bool:
+    """Whether the first tar starts with labelled samples, and not with the files of some other layout."""
+    for path in sorted(tree.ending(archives.SUFFIXES[1:]), key=lambda path: _split_of(path) == "test")[:1]:
+        with suppress(*archives.DAMAGE, OSError), tarfile.open(fileobj=tree.files[path].open()) as tar:
+            for member in islice(tar, MEMBERS_TRIED):
+                file = tar.extractfile(member) if member.isfile() and suffix(member.name) == ".json" else None
+                if suffix(member.name) == ".cls" or (file and "label" in _json(file.read(MOST_LABEL_BYTES))):
+                    return True
+    return False
 
 
-def fingerprint(shards: list[str]) -> str:
-    return repr([(location, storage.stamp(location)) for location in (*shards, *_class_lists(shards))])
+def class_list(shard: str) -> str | None:
+    """The file of names beside a shard, or beside its split's folder."""
+    folder = shard.rpartition("/")[0]
+    above, _, name = folder.rpartition("/")
+    places = [folder, above] if split_in(name) else [folder]
+    return next((storage.join(place, CLASS_LIST) for place in places if CLASS_LIST in storage.sizes(place)), None)
 
 
-def index_shards(shards: list[str], out: str, seed: int, skip_bad: bool) -> ShardSet:
+def index_shards(tree: Tree, out: str, request: Request, progress: bool) -> ShardSet:
     """Read each shard once, and write in `out` a manifest that points to them."""
-    splits: dict[str, Parts] = {}
+    paths = _shards(tree, request)
+    locations = [tree.plain(path).location for path in paths]
+    found: dict[str, list[Part]] = {}
     bad: dict[str, str] = {}
-    for shard, rows, unusable in in_parallel(_index, shards, "Indexing"):
-        splits.setdefault(_split_of(shard.path), []).append((shard, rows))
+    for path, (part, unusable) in zip(
+        paths, in_parallel(_index, locations, "Indexing" if progress else None), strict=True
+    ):
+        split, unlabelled = _split_of(path), np.flatnonzero(part.rows["label"] == NO_LABEL)
+        if split == "test" and len(unlabelled) == len(part.rows):
+            tree.unlabelled[path] = len(part.rows)
+            continue
         bad |= unusable
-    refuse_unusable(bad, skip_bad)
-    if "val" not in splits:
-        splits |= {"val": splits.pop("test")} if "test" in splits else _divided(splits["train"], seed)
-    labels = {name: np.concatenate([rows["label"] for _, rows in parts]) for name, parts in splits.items()}
-    classes = _classes(shards, 1 + max(int(found.max()) for found in labels.values()))
-    written = {name: write_split(out, name, parts, _looks_shuffled(labels[name])) for name, parts in splits.items()}
-    return write_manifest(out, Manifest(classes=classes, splits=written, skipped=bad))
+        if len(unlabelled):
+            raise DataError(f"{folder_of(part.path)}{part.names[unlabelled[0]]} has no label; {NO_LABEL_CURE}")
+        found.setdefault(split, []).append(part)
+    skipped = refuse_unusable(bad, request.skip_bad)
+    if not found or not all(len(indexing.labels_of(parts)) for parts in found.values()):
+        raise DataError(f"a split of {tree.location} has no usable sample with a label; {NO_LABEL_CURE}")
+    listed = request.options.classes or class_list(locations[0])
+    classes = _classes(found, listed, tree.location)
+    splits, validation = with_validation(found)
+    splits = _divided(splits["train"], request.seed) if validation == "held out" else splits
+    dropped = indexing.drop_repeats(splits)
+    lists = [path for path in tree.files if tree.name(path) == listed]
+    manifest = Manifest(
+        classes=classes,
+        splits={
+            name: indexing.write_split(out, name, own, indexing.looks_shuffled(own)) for name, own in splits.items()
+        },
+        skipped=skipped,
+        layout=LAYOUT,
+        labels_from=tuple(lists),
+        options=request.options.source_options(),
+        validation=validation,
+        unused=tuple(checks.unused(tree, paths + lists)),
+        dropped=dropped,
+    )
+    return write_manifest(out, manifest)
 
 
-def _index(location: str) -> tuple[Shard, np.ndarray, dict[str, str]]:
+def _shards(tree: Tree, request: Request) -> list[str]:
+    if request.short_side or request.options.white_level:
+        option = "--short_side cannot shrink" if request.short_side else "--white_level cannot change"
+        raise DataError(f"WebDataset shards are indexed where they lie, so {option} them")
+    paths = tree.ending([".tar"])
+    packed = [path for path in tree.ending(archives.DECOMPRESSORS) if path.rpartition(".")[0] not in tree.files]
+    if packed:
+        raise DataError(f"{tree.name(packed[0])} is compressed, and shards are read in place; gunzip them")
+    if not paths:
+        raise DataError(f"there are no .tar files in {tree.location}; give the folder of the shards")
+    return paths
+
+
+def _index(location: str) -> tuple[Part, dict[str, str]]:
     spans, bad = [], {}
     with storage.fetched(location) as path, path.open("rb") as file:
-        listed = [member for member in members(file, location) if not is_hidden(PurePosixPath(member.name).name)]
-        for key, group in groupby(listed, _key):
-            fields = {member.name[len(key) + 1 :].lower(): member for member in group}
-            start = min(member.offset for member in fields.values())
-            image = next((member for member in fields.values() if is_image(member.name)), None)
-            if image is None:
-                continue
+        for key, fields, image in _samples(archives.members(file, location), location):
+            start, name = min(member.offset for member in fields.values()), f"{location.rpartition('/')[2]}:{key}"
             label = _label(file, fields, f"{location}:{key}")
             try:
-                Picture(_content(file, image)).pixels(spare=8)
-                spans.append(Span(start, image.offset_data - start, image.size, label))
+                content = archives.File(str(path), image.size, image.offset_data).read()
+                (picture := Picture(content, strict=True)).pixels(spare=8)
+            except UnknownWhiteLevel as error:
+                cause = str(error).partition(";")[0]
+                raise DataError(
+                    f"{printable(name)}: {cause}; unpack the shards into class folders, and give --white_level"
+                ) from None
             except DataError as error:
-                bad[f"{location}:{image.name}"] = str(error)
+                bad[printable(f"{location}:{image.name}")] = str(error)
+                continue
+            place = (start, image.offset_data - start, image.size)
+            spans.append(Span(*place, label, name, leaks.digest(content), 0, picture.width, picture.height))
         if not spans and not bad:
             raise DataError(f"{location} holds no WebDataset samples, such as KEY.jpg with KEY.cls")
-        return Shard(path=location, count=len(spans), size=path.stat().st_size), index_rows(file, spans), bad
+        return indexing.index_shard(location, file, spans), bad
+
+
+def _samples(members: list[TarInfo], location: str) -> Iterator[tuple[str, dict[str, TarInfo], TarInfo]]:
+    """Each sample's key, its files by their suffixes, and its image."""
+    visible = [member for member in members if archives.visible(member.name)]
+    groups = [(key, list(files)) for key, files in groupby(visible, _key)]
+    lone = {key for key, files in groups if not any(suffix(own.name) in SUFFIXES for own in files)}
+    for key, files in groups:
+        fields = {member.name[len(key) + 1 :].lower(): member for member in files}
+        if not (images := [member for member in files if suffix(member.name) in SUFFIXES]):
+            continue
+        sample = printable(f"{location}:{key}")
+        if len(fields) < len(files):
+            raise DataError(f"{sample} is the key of more than one sample; give each sample a key of its own")
+        if fields.keys().isdisjoint(("cls", "json")) and any(suffix(name) in (".cls", ".json") for name in fields):
+            raise DataError(
+                f"a key ends at the first dot of a name, so {images[0].name!r} in {location} has the key {key!r}; "
+                "write the keys without dots"
+            )
+        if key in lone:
+            raise DataError(f"the files of {sample} are not together in the tar; pack it with `tar --sort=name`")
+        if any(member.islnk() for member in files):
+            raise DataError(f"{sample} has a link for a file; pack it with `tar --hard-dereference`")
+        yield key, fields, min(images, key=lambda member: member.name.count("."))  # KEY.jpg, before KEY.mask.png
 
 
 def _key(member: TarInfo) -> str:
@@ -100,64 +157,52 @@ def _key(member: TarInfo) -> str:
     return folder + slash + name.partition(".")[0]
 
 
-def _content(file: IO[bytes], member: TarInfo) -> bytes:
-    file.seek(member.offset_data)
-    return file.read(member.size)
+def _json(content: bytes) -> dict:
+    with suppress(ValueError, RecursionError):
+        return found if isinstance(found := json.loads(content), dict) else {}
+    return {}
 
 
 def _label(file: IO[bytes], fields: dict[str, TarInfo], sample: str) -> int:
+    if not (member := fields.get("cls") or fields.get("json")):
+        return NO_LABEL
+    file.seek(member.offset_data)
+    content = file.read(min(member.size, MOST_LABEL_BYTES))
     try:
-        label = int(
-            _content(file, fields["cls"]) if "cls" in fields else json.loads(_content(file, fields["json"]))["label"]
-        )
-    except (KeyError, ValueError, TypeError):
-        label = -1
-    if label < 0:
-        raise DataError(
-            f'{sample} has no label; each sample needs a class number in KEY.cls, or as "label" in KEY.json'
-        )
-    return label
+        label = int(content if "cls" in fields else _json(content)["label"])
+    except (KeyError, ValueError, TypeError, OverflowError):
+        return NO_LABEL
+    if label >= MOST_CLASSES:
+        class_names.numbered(label, printable(sample))  # which refuses it
+    return max(label, NO_LABEL)
 
 
-def _split_of(location: str) -> str:
-    """The last word, of the shard's name or else its folder's, that names a split."""
-    folder, name = location.lower().split("/")[-2:]
-    named = [SPLIT_NAMES[word] for word in [folder, *re.findall("[a-z]+", name)] if word in SPLIT_NAMES]
-    return named[-1] if named else "train"
+def _split_of(path: str) -> str:
+    """The last word, of the shard's name or else its folders', that names a split."""
+    # A pattern's shards go by their full locations, of which only the last folder is the set's own.
+    folder = (
+        folder_of(path)[:-1].rpartition("/")[2] if path.startswith("/") or storage.is_remote(path) else folder_of(path)
+    )
+    return next(filter(None, map(split_in, reversed(words(stem(path))))), None) or split_along(folder) or "train"
 
 
-def _divided(parts: Parts, seed: int) -> dict[str, Parts]:
-    held = validation_mask(np.concatenate([rows["label"] for _, rows in parts]), seed)
-    masks = np.split(held, np.cumsum([len(rows) for _, rows in parts])[:-1])
-    return {
-        name: [
-            (shard.model_copy(update={"count": int((mask == side).sum())}), rows[mask == side])
-            for (shard, rows), mask in zip(parts, masks, strict=True)
-        ]
+def _classes(splits: dict[str, list[Part]], listed: str | None, where: str) -> tuple[str, ...]:
+    """Gives the parts' labels the numbers of the classes, too."""
+    parts = [part for own in splits.values() for part in own]
+    present = np.unique(indexing.labels_of(parts))
+    classes = class_names.numbered(int(present[-1]), where)
+    if listed:
+        classes, labels = class_names.rename(list(map(str, present)), listed)
+        for part in parts:
+            part.rows["label"] = np.array(labels)[np.searchsorted(present, part.rows["label"])]
+    checks.check_classes(classes, {name: indexing.labels_of(own) for name, own in splits.items()}, True, where)
+    return classes
+
+
+def _divided(parts: list[Part], seed: int) -> dict[str, list[Part]]:
+    held = [np.array([leaks.held_out(own, 0, seed) for own in part.sources["digest"].tolist()], bool) for part in parts]
+    sides = {
+        name: [part.only(mask == side) for part, mask in zip(parts, held, strict=True)]
         for name, side in (("train", False), ("val", True))
     }
-
-
-def _looks_shuffled(labels: np.ndarray) -> bool:
-    by_chance = np.square(np.bincount(labels) / len(labels)).sum()
-    return len(labels) < 2 or bool((labels[1:] == labels[:-1]).mean() < (1 + 3 * by_chance) / 4)
-
-
-def _class_lists(shards: list[str]) -> list[str]:
-    folder = shards[0].rpartition("/")[0]
-    above, _, name = folder.rpartition("/")
-    places = [folder, above] if name in SPLIT_NAMES else [folder]
-    return [storage.join(place, CLASS_LIST) for place in places if CLASS_LIST in storage.sizes(place)]
-
-
-def _classes(shards: list[str], count: int) -> tuple[str, ...]:
-    if lists := _class_lists(shards):
-        names = tuple(name for (name,) in matching_lines(lists[0], "(.+)", "tench"))
-        if len(names) < count or len(set(names)) < len(names):
-            raise DataError(f"{lists[0]} should name {count} different classes, one a line, in the labels' order")
-        return names
-    if count <= 1000 and re.search(r"imagenet[-_]?1k" if count < 1000 else "imagenet|ilsvrc", shards[0].lower()):
-        from timm.data import ImageNetInfo  # slow to import
-
-        return tuple(ImageNetInfo().label_names())
-    return tuple(map(str, range(count)))
+    return {name: own for name, own in sides.items() if len(indexing.labels_of(own))}

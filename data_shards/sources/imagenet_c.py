@@ -3,10 +3,15 @@
 Each corruption and severity is a split, named like "fog-3".
 """
 
-from pathlib import Path
+import re
+from typing import TYPE_CHECKING
 
-from data_shards.sources import folders
-from data_shards.sources.source import Source, subfolders
+from data_shards.errors import DataError
+from data_shards.options import SourceOptions
+from data_shards.sources.source import Item, Source, class_name, label_numbers
+
+if TYPE_CHECKING:
+    from data_shards.sources.tree import Tree
 
 CORRUPTIONS = (
     *("gaussian_noise", "shot_noise", "impulse_noise"),
@@ -16,25 +21,24 @@ CORRUPTIONS = (
     *("speckle_noise", "gaussian_blur", "spatter", "saturate"),  # extra: not part of mCE
 )
 SEVERITIES = (1, 2, 3, 4, 5)
-GROUPS = ("noise", "blur", "weather", "digital", "extra")
+CLASS_FOLDER = re.compile(rf"(?:^|/)({'|'.join(CORRUPTIONS)})/([1-5])/([^/]+)/")
 
 
 def split_name(corruption: str, severity: int) -> str:
     return f"{corruption}-{severity}"
 
 
-def split_folders(root: Path) -> dict[str, Path]:
-    parents = [root, *(folder for folder in subfolders(root) if folder.name in GROUPS)]
-    return {
-        split_name(corruption, severity): folder
-        for parent in parents
-        for corruption in CORRUPTIONS
-        for severity in SEVERITIES
-        if (folder := parent / corruption / str(severity)).is_dir()
-    }
+def fits(tree: "Tree") -> bool:
+    return any(CLASS_FOLDER.search(f"{folder}/") for folder in tree.folders)
 
 
-def read(root: Path, seed: int) -> Source:
-    found = {split: folders.by_class(folder) for split, folder in split_folders(root).items()}
-    classes = tuple(sorted({name for images in found.values() for name in images}))
-    return Source(classes, {split: folders.items(images, classes) for split, images in found.items()}, cropped=True)
+def read(tree: "Tree", options: SourceOptions) -> Source:
+    found = {path: match.groups() for path in tree.images if (match := CLASS_FOLDER.search(path))}
+    if not found:
+        raise DataError(f"{tree.location} is not ImageNet-C; it should hold folders like fog/1/n01440764")
+    classes = tuple(sorted({class_name(name) for *_, name in set(found.values())}))
+    labels = label_numbers(classes)
+    splits: dict[str, list[Item]] = {}
+    for path, (corruption, severity, name) in found.items():
+        splits.setdefault(split_name(corruption, int(severity)), []).append(tree.item(path, labels[class_name(name)]))
+    return Source(classes, splits, cropped=True)

@@ -1,65 +1,133 @@
-"""Recognises a source's layout by its marker files."""
+"""Recognises a source's layout, reads it, and checks the outcome."""
 
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
+from importlib import import_module
 
+import numpy as np
+
+from data_shards import voxels
 from data_shards.errors import DataError
-from data_shards.sources import coco, fine_grained, folders, foreign, imagenet, imagenet_c, modelnet
-from data_shards.sources.source import Source, images_in, subfolders
+from data_shards.manifest import Kind
+from data_shards.options import SourceOptions
+from data_shards.sources import (
+    archives,
+    checks,
+    class_names,
+    coco,
+    fine_grained,
+    folders,
+    foreign,
+    imagenet,
+    imagenet_c,
+    labelled,
+)
+from data_shards.sources.source import Source
+from data_shards.sources.splits import with_validation
+from data_shards.sources.tree import Tree
 
-READERS: dict[str, Callable[[Path, int], Source]] = {
+UNLABELLED = "unlabelled"
+MOST_NESTED = 3  # archives within archives
+
+
+def _table(tree: Tree, options: SourceOptions) -> Source:
+    if source := labelled.read(tree, options):
+        return source
+    raise DataError(
+        f"no CSV or TSV file in {tree.location} labels its images; add one, or leave out the options for it"
+    )
+
+
+READERS: dict[str, Callable[[Tree, SourceOptions], Source]] = {
     "folders": folders.read,
+    labelled.LAYOUT: _table,
+    "parquet": lambda tree, options: import_module("data_shards.sources.parquet").read(tree, options),  # slow to import
     "imagenet": imagenet.read,
     "imagenet-c": imagenet_c.read,
-    "pets": fine_grained.pets,
-    "flowers": fine_grained.flowers,
-    "aircraft": fine_grained.aircraft,
-    "food": fine_grained.food,
-    "cars": fine_grained.cars,
-    "modelnet": modelnet.read,
+    **{name: getattr(fine_grained, name) for name in fine_grained.MARKERS},
+    "modelnet": folders.read_meshes,
     "coco": coco.read,
+    UNLABELLED: folders.read_unlabelled,
 }
 LAYOUTS = (*READERS, foreign.LAYOUT)
-
-MARKERS = {
-    "imagenet": imagenet.MARKERS,
-    "pets": ("annotations/trainval.txt", "annotations/test.txt"),
-    "flowers": ("imagelabels.mat", "setid.mat"),
-    "aircraft": ("data/images_variant_test.txt", "images_variant_test.txt"),
-    "food": ("meta/train.txt", "meta/test.txt"),
-    "cars": ("devkit/cars_meta.mat", "cars_test_annos_withlabels.mat"),
-}
+KINDS: dict[str | None, Kind] = {"modelnet": "voxels", "coco": "boxes"}
 
 
-def recognise(root: Path, layout: str | None = None) -> str:
-    """The layout of a folder. Class folders have no marker, and are what is left."""
-    if layout:
-        return layout
-    fitting = _marked(_unwrapped(root))
+def recognise(tree: Tree, layout: str | None = None) -> tuple[Tree, str | None]:
+    """The tree with its archives open, and its layout. None is for tables and class folders, which have no marker."""
+    for depth in range(MOST_NESTED):
+        if layout in (None, "imagenet") and tree.root(imagenet.MARKERS) is not None:
+            tree = imagenet.unpacked(tree)
+            break
+        if not (packed := _bulk(tree, archives.SUFFIXES)):
+            break
+        if layout == foreign.LAYOUT or (not layout and not depth and foreign.fits(tree)):
+            return tree, foreign.LAYOUT
+        tree = tree.unpacked(packed)
+    fitting = [layout] if layout else _marked(tree)
     if len(fitting) > 1:
         raise DataError(
-            f"{root} fits the layouts {' and '.join(fitting)}; choose with `pacfno shard SOURCE OUT "
+            f"{tree.location} fits the layouts {' and '.join(fitting)}; choose with `pacfno shard SOURCE OUT "
             f"--layout {fitting[0]}`"
         )
-    if fitting:
-        return fitting[0]
-    has_images = any(images_in(folder) or any(map(images_in, subfolders(folder)[:3])) for folder in subfolders(root))
-    return foreign.LAYOUT if not has_images and foreign.shards_in(str(root)) else "folders"
+    return tree, next(iter(fitting), None)
 
 
-def read(root: Path, layout: str | None = None, seed: int = 0) -> Source:
-    return READERS[recognise(root, layout)](_unwrapped(root), seed)
+def read(tree: Tree, layout: str | None, options: SourceOptions) -> Source:
+    """`tree` and `layout` are as `recognise` gives them."""
+    if layout is None and (options.image_column or options.label_column or options.group_column):
+        layout = labelled.LAYOUT
+    check_options(layout, options)
+    source = READERS[layout](tree, options) if layout else labelled.read(tree, options) or _by_folders(tree, options)
+    source = _named(source, options.classes) if options.classes else source
+    if source.kind != "boxes" and source.classes:
+        labels = {split: np.array([item.label for item in items]) for split, items in source.splits.items()}
+        checks.check_classes(source.classes, labels, source.declared, tree.location)
+    splits, validation = with_validation(source.splits)
+    return replace(
+        source,
+        splits=splits,
+        validation=validation if source.classes else "given",
+        layout=layout or source.layout or "folders",
+        labels_from=() if source.streamed else tuple(tree.used),
+        unused=(*checks.unused(tree, [item.name for items in splits.values() for item in items]), *source.unused),
+    )
 
 
-def _marked(root: Path) -> list[str]:
-    fitting = [name for name, markers in MARKERS.items() if any((root / marker).exists() for marker in markers)]
-    tests = {"imagenet-c": imagenet_c.split_folders, "modelnet": modelnet.fits, "coco": coco.annotation_files}
-    return fitting + [name for name, fits in tests.items() if fits(root)]
+def check_options(layout: str | None, options: SourceOptions) -> None:
+    given = [name for name in options.source_options() if name.endswith("_column")]
+    if given and layout not in (labelled.LAYOUT, "parquet"):
+        raise DataError(f"--{given[0]} is for a label table or parquet, and the layout is {layout}; leave it out")
 
 
-def _unwrapped(root: Path) -> Path:
-    """An archive usually unpacks into one more folder, which must not be taken for the only class."""
-    inner = subfolders(root)
-    if len(inner) != 1 or _marked(root) or inner[0].name.lower() in folders.SPLIT_NAMES or images_in(root):
-        return root
-    return _unwrapped(inner[0]) if _marked(inner[0]) or (subfolders(inner[0]) and not images_in(inner[0])) else root
+def _by_folders(tree: Tree, options: SourceOptions) -> Source:
+    checks.check_label_files(tree)
+    return folders.read(tree, options)
+
+
+def _named(source: Source, given: str) -> Source:
+    if source.kind == "boxes" or not source.classes:
+        raise DataError("--classes names a classifier's numbered classes, and this data has none; leave it out")
+    classes, labels = class_names.rename(source.classes, given)
+    splits = {split: [own._replace(label=labels[own.label]) for own in items] for split, items in source.splits.items()}
+    return replace(source, classes=classes, splits=splits)
+
+
+def _bulk(tree: Tree, suffixes: tuple[str, ...]) -> list[str]:
+    """Such files, if they hold the data. An archive that was unpacked where it lies is no larger than its content."""
+    paths = tree.ending(suffixes)
+    loose = [*tree.images, *tree.ending(voxels.SUFFIXES)] if paths else []
+    size, loose_size = (sum(tree.files[path].size for path in own) for own in (paths, loose))
+    return paths if size > 4 * loose_size and len(loose) < 100 else []
+
+
+def _marked(tree: Tree) -> list[str]:
+    tests = {
+        "imagenet": tree.root(imagenet.MARKERS) is not None or tree.root((imagenet.TRAIN, imagenet.VAL)) is not None,
+        **{name: fine_grained.fits(tree, name) for name in fine_grained.MARKERS},
+        "imagenet-c": imagenet_c.fits(tree),
+        "modelnet": folders.has_meshes(tree),
+        "coco": coco.annotation_files(tree),
+        "parquet": _bulk(tree, (".parquet",)),
+    }
+    return [name for name, fits in tests.items() if fits]

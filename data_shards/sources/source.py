@@ -1,57 +1,82 @@
-"""What every reader gives, and the listing of files that they share."""
+"""What every reader gives, and the rules for file and class names that they share."""
 
-import hashlib
-import os
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from data_shards import storage, voxels
+from data_shards import storage
 from data_shards.errors import DataError
 from data_shards.images import SUFFIXES
-from data_shards.manifest import Kind
+from data_shards.manifest import Kind, Validation
 
-READ_SUFFIXES = SUFFIXES | voxels.SUFFIXES | {".txt", ".csv", ".mat", ".tar", ".gz"}
+MOST_LISTED = 100_000  # unusable samples in a manifest
 
 
-class Item(Protocol):
-    """One labelled image or mesh, read by whichever process writes its shard."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def label(self) -> int: ...
+class Content(Protocol):
+    """Where a sample's bytes are. They are read by whichever process writes its shard."""
 
     def read(self) -> bytes: ...
 
 
-class File(NamedTuple):
-    name: str
-    label: int
+class Fault(NamedTuple):
+    """Raises on reading, so that the sample is listed, or skipped, with all other unusable ones."""
+
+    reason: str
 
     def read(self) -> bytes:
-        return storage.read(self.name)
+        raise DataError(self.reason)
+
+
+class Item(NamedTuple):
+    name: str  # its path in the source
+    label: int  # for boxes, the first object's
+    content: Content
+    group: str = ""
+    annotation: bytes = b""  # boxes, as JSON
 
 
 @dataclass(frozen=True)
 class Source:
     classes: tuple[str, ...]
     splits: dict[str, list[Item]]
+    kind: Kind = "images"
+    layout: str = ""
     generated: bool = False
     cropped: bool = False
-    kind: Kind = "images"
+    declared: bool = False  # the classes come from a list, not from the samples
+    streamed: bool = False  # the items can only be read in their order
+    validation: Validation = "given"
+    labels_from: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
 
 def is_hidden(name: str) -> bool:
     """What systems and tools leave behind in a data set."""
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+    return name.startswith(".") or name in (
+        *("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini"),
+    )
 
 
-def is_image(name: str) -> bool:
-    return _suffix(name) in SUFFIXES and not any(map(is_hidden, name.removeprefix("./").split("/")))
+def suffix(path: str) -> str:
+    _, dot, ending = path.rpartition("/")[2].rpartition(".")
+    return f".{ending.lower()}" if dot else ""
+
+
+def stem(path: str) -> str:
+    return path.rpartition("/")[2][: -len(suffix(path)) or None]
+
+
+def folder_of(path: str) -> str:
+    """With its closing slash, or "" at the top."""
+    return path[: path.rfind("/") + 1]
+
+
+def images_under(folder: Path, suffixes: frozenset[str] = SUFFIXES) -> Iterator[str]:
+    """The images at any depth, in an order that depends only on their names."""
+    return (str(folder / path) for path, *_ in storage.walk(str(folder), is_hidden) if suffix(path) in suffixes)
 
 
 def class_name(text: str) -> str:
@@ -59,67 +84,40 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_hidden(path.name) and path.is_dir())
+def is_number(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 100
 
 
-def images_in(folder: Path) -> list[str]:
-    """The images directly in a folder."""
-    return sorted(entry.path for entry in os.scandir(folder) if is_image(entry.name) and not entry.is_dir())
+def printable(text: str) -> str:
+    """File names may hold line breaks and need not be valid Unicode, but JSON and terminals want better."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def images_under(folder: Path, suffixes: frozenset[str] = SUFFIXES) -> Iterator[str]:
-    """The images at any depth, in an order that depends only on their names."""
-    return (entry.path for entry in _walk(str(folder), set()) if _suffix(entry.name) in suffixes)
+def some(names: Iterable[str], shown: int = 5) -> str:
+    """The first few, for a message."""
+    first = list(islice(names, shown + 1))
+    return ", ".join([*(_quoted(printable(name[:80])) for name in first[:shown]), *["…"] * (len(first) > shown)])
 
 
-def fingerprint(root: Path) -> str:
-    """Changes when an image, a mesh, a label file or an archive under `root` does."""
-    digest = hashlib.sha256()
-    for entry in _walk(str(root), set()):
-        if _suffix(entry.name) in READ_SUFFIXES or entry.name.startswith("instances_"):
-            status = entry.stat(follow_symlinks=entry.is_file())
-            digest.update(os.fsencode(f"{entry.path}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-    return digest.hexdigest()
+def _quoted(name: str) -> str:
+    return f'"{name}"' if "," in name and name[0] not in "'\"" else name
 
 
-def labelled(pairs: Iterable[tuple[Path, str]], classes: tuple[str, ...], label_file: Path) -> list[Item]:
-    """Items from (image, class name) pairs that `label_file` lists."""
-    labels = {name: label for label, name in enumerate(classes)}
-    items: list[Item] = []
-    for path, name in pairs:
-        if name not in labels:
-            raise DataError(f"{label_file} gives {path.name} the class {name!r}, which the class list lacks")
-        items.append(File(str(path), labels[name]))
-    if not items:
-        raise DataError(f"{label_file} lists no images")
-    if not any(Path(item.name).exists() for item in items):
-        raise DataError(f"none of the images that {label_file} lists is there; the first should be {items[0].name}")
-    return items
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{('es' if noun.endswith(('s', 'sh')) else 's') * (count != 1)}"
 
 
-def refuse_unusable(bad: dict[str, str], skip_bad: bool) -> None:
+def label_numbers(classes: Sequence[str]) -> dict[str, int]:
+    return {name: label for label, name in enumerate(classes)}
+
+
+def refuse_unusable(bad: dict[str, str], skip_bad: bool) -> dict[str, str]:
     """No image is dropped silently: name them all, unless the user has asked to leave them out."""
+    bad = dict(sorted(bad.items()))
     if bad and not skip_bad:
         listed = "".join(f"\n  {name}: {reason}" for name, reason in bad.items())
         raise DataError(
             f"unusable samples: {len(bad)}. Mend or remove them, or leave them out with "
             f"`pacfno shard SOURCE OUT --skip_bad`:{listed}"
         )
-
-
-def _suffix(name: str) -> str:
-    return name[name.rfind(".") :].lower()
-
-
-def _walk(folder: str, above: set[str]) -> Iterator[os.DirEntry[str]]:
-    real = os.path.realpath(folder)
-    if real in above:  # a link back to a folder that holds it
-        return
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise DataError(f"cannot list {folder}: {error.strerror}") from None
-    for entry in entries:
-        if not is_hidden(entry.name):
-            yield from _walk(entry.path, above | {real}) if entry.is_dir() else [entry]
+    return dict(islice(bad.items(), MOST_LISTED))

@@ -10,6 +10,7 @@ import pacfno
 from cluster.cli import export, inspect, predict, shard, train
 from cluster.distributed.ray import connection
 from data_shards import ShardLoader
+from data_shards.options import SourceOptions
 from data_shards.prepare import open_data
 from tests.making import COLOURS, TINY, options, picture, put, tiny_run
 
@@ -34,7 +35,7 @@ def test_a_finished_run_is_reported_and_not_trained(run, shards, monkeypatch, ca
 
 def test_awkward_files_train_and_predict_as_the_pictures_that_they_show(real_data, tmp_path, capsys):
     awkward = real_data / "awkward"  # its three folders serve as classes
-    tiny_run(open_data(str(awkward)), tmp_path, **{"stage2.epochs": 0})
+    tiny_run(open_data(str(awkward), options=SourceOptions(white_level=65535)), tmp_path, **{"stage2.epochs": 0})
     capsys.readouterr()
     predict.main([str(tmp_path), str(awkward), "--json"])
     answers = json.loads(capsys.readouterr().out)
@@ -93,10 +94,13 @@ def test_export_writes_only_onnx_files(run, tmp_path):
 
 def test_shard_then_inspect(colours, tmp_path, capsys):
     shard.main(["--skip_bad", str(colours), str(tmp_path / "set"), "--short_side", "30"])
-    assert "48 train, 21 val images in 3 classes" in capsys.readouterr().out
+    assert (
+        "3 classes: blue, green, red\n  train: 48 images, short side 40 px, stored at up to 30 px"
+        in capsys.readouterr().out
+    )
     inspect.main(["--verify", str(tmp_path / "set"), "--sheet", str(tmp_path / "sheet.png")])
     words = " ".join(capsys.readouterr().out.split())
-    assert "30–30, median 30" in words and "green 16 7" in words and "All 69 samples match" in words
+    assert "40–40, median 40" in words and "green 16 7" in words and "All 69 samples match" in words
     assert Image.open(tmp_path / "sheet.png").height > 1000
 
 

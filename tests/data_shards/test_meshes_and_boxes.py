@@ -1,5 +1,6 @@
 import codecs
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -111,7 +112,26 @@ def test_changed_annotations_are_sharded_again_and_rounding_is_allowed(tmp_path)
     root = scenes(tmp_path, train=4, val=1)
     before = prepare.open_data(str(root))
     after = prepare.open_data(edited(root, lambda c: c["annotations"][0].update(bbox=[60.5, 0, 30, 0])))
-    assert before.identity != after.identity and after.manifest.format_version == 2
+    assert before.identity != after.identity
+
+
+@pytest.mark.parametrize(
+    ("file", "images"),
+    [
+        ("{}/_annotations.coco.json", "{}"),
+        ("annotations/instances_{}.json", "images/{}"),
+        ("export/{}.json", "export/data_{}"),
+    ],
+)
+def test_boxes_as_tools_export_them(tmp_path, file, images):
+    root = scenes(tmp_path / "coco", train=4, val=2)
+    for split, name in (("train", "Train"), ("val", "valid")):
+        content = json.loads((root / f"annotations/instances_{split}2017.json").read_text())
+        children = [own | {"supercategory": "paint"} for own in content["categories"]]
+        content["categories"] = [{"id": 0, "name": "paint", "supercategory": "none"}, *children]
+        shutil.copytree(root / f"{split}2017", tmp_path / "export" / images.format(name))
+        put(tmp_path / "export" / file.format(name), json.dumps(content))
+    assert prepare.open_data(str(tmp_path / "export")).identity == prepare.open_data(str(root)).identity
 
 
 def test_a_stray_mesh_does_not_hide_class_folders(tmp_path):
@@ -119,7 +139,7 @@ def test_a_stray_mesh_does_not_hide_class_folders(tmp_path):
         put(tmp_path / name, picture())
     put(tmp_path / "a/notes.obj", "v 0 0 0")
     shards = prepare.open_data(str(tmp_path))
-    assert (shards.kind, shards.manifest.format_version) == ("images", 1)
+    assert (shards.kind, shards.manifest.unused) == ("images", ("a/notes.obj",))
 
 
 def test_real_sets(real_data):

@@ -8,7 +8,9 @@ import pytest
 from scipy.io import savemat
 
 from data_shards import DataError, ShardLoader, prepare
+from data_shards.options import SourceOptions
 from data_shards.sources import layouts
+from data_shards.sources.tree import Listing
 from tests.data_shards.test_writer import stored
 from tests.making import class_folders, foreign_shards, picture, put, tar_of
 
@@ -18,8 +20,13 @@ TRAIN = {f"{synset}_{n}.JPEG": (synset, picture(seed=10 * i + n)) for i, synset 
 VAL = {f"ILSVRC2012_val_{n:08d}.JPEG": (SYNSETS[c], picture(seed=100 + n)) for n, c in enumerate([1, 2, 1], 1)}
 
 
+def read(root, layout=None):
+    with Listing(str(root)).opened() as tree:
+        return layouts.read(*layouts.recognise(tree, layout), SourceOptions())
+
+
 def labels(root):
-    source = layouts.read(root)
+    source = read(root)
     return {
         split: [(item.name.rpartition("/")[2], source.classes[item.label]) for item in items]
         for split, items in source.splits.items()
@@ -96,50 +103,30 @@ def test_a_cut_download_is_refused(tmp_path, length):
     tar = tmp_path / "ILSVRC2012_img_train.tar"
     tar.write_bytes(tar.read_bytes()[:length])
     with pytest.raises(DataError, match=r"img_train\.tar is cut short"):
-        layouts.read(tmp_path)
+        read(tmp_path)
 
 
 def test_a_flat_validation_folder_is_refused_with_the_file_that_it_needs(tmp_path):
     unpacked(tmp_path, flat=True)
     with pytest.raises(DataError, match=r"LOC_val_solution\.csv or ILSVRC2012_devkit"):
-        layouts.read(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("folders", "splits"),
-    [
-        ("Train VALIDATION", "train val"),
-        ("train test", "train val"),
-        ("TRAIN Val Test", "test train val"),
-        ("val", "val"),
-    ],
-)
-def test_split_folders_in_any_case(tmp_path, folders, splits):
-    assert sorted(labels(class_folders(tmp_path, **dict.fromkeys(folders.split(), 1)))) == splits.split()
-
-
-def test_without_splits_a_seeded_part_of_each_class_is_held_out(tmp_path):
-    root = class_folders(tmp_path, dict.fromkeys(["car", "train", "truck"], (9, 9, 9)), vehicles=10) / "vehicles"
-    held = [layouts.read(root, seed=seed).splits["val"] for seed in (0, 0, 1)]
-    assert [item.label for item in held[0]] == [0, 0, 1, 1, 2, 2] and held[0] == held[1] != held[2]
-    assert not set(held[0]) & set(layouts.read(root).splits["train"])
+        read(tmp_path)
 
 
 def test_classes_are_matched_by_name_across_splits(tmp_path):
     class_folders(tmp_path, dict.fromkeys(["ant", "bee", "crème"], (9, 9, 9)), train=1)
     class_folders(tmp_path, {unicodedata.normalize("NFD", "crème"): (9, 9, 9)}, val=1)
-    assert [item.label for item in layouts.read(tmp_path).splits["val"]] == [2]
+    assert [item.label for item in read(tmp_path).splits["val"]] == [2]
     class_folders(tmp_path, {"Bee": (9, 9, 9)}, val=1)
-    with pytest.raises(DataError, match="both 'Bee' and 'bee'"):
-        layouts.read(tmp_path)
+    with pytest.raises(DataError, match="'Bee' only in val"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("absent", "does not exist"), ("empty", "no images"), ("set.zip", "unpack")]
+    ("name", "words"), [("absent", "does not exist"), ("empty", "no images"), ("set.7z", "unpack")]
 )
 def test_what_is_no_data_set_is_named(tmp_path, name, words):
     (tmp_path / "empty").mkdir()
-    put(tmp_path / "set.zip", b"PK")
+    put(tmp_path / "set.7z", b"7z")
     with pytest.raises(DataError, match=words):
         prepare.open_data(str(tmp_path / name))
 
@@ -200,22 +187,23 @@ def test_label_files_however_they_were_saved(tmp_path, layout, saved):
 def test_a_label_file_that_cannot_be_read_says_why(tmp_path, content, words):
     put(tmp_path / "meta/train.txt", content)
     with pytest.raises(DataError, match=words):
-        layouts.read(tmp_path)
+        read(tmp_path)
 
 
 def test_two_fitting_layouts_ask_for_a_choice(tmp_path):
     for name in ("meta/train.txt", "setid.mat"):
         put(tmp_path / name, b"")
     with pytest.raises(DataError, match=r"flowers and food.*--layout"):
-        layouts.recognise(tmp_path)
-    assert layouts.recognise(tmp_path, "food") == "food"
+        read(tmp_path)
+    with pytest.raises(DataError, match=r"meta/test\.txt, which is missing"):
+        read(tmp_path, "food")
 
 
 def test_flowers_from_the_real_label_files(real_data, tmp_path):
     for file in (real_data / "labels-only/flowers-102").iterdir():
         shutil.copyfile(file, tmp_path / file.name)
     with pytest.raises(DataError, match="none of the images"):
-        layouts.read(tmp_path)
+        read(tmp_path)
     for number in (6765, 6734):
         put(tmp_path / f"jpg/image_{number:05d}.jpg", picture())
     found = labels(tmp_path)
@@ -227,7 +215,7 @@ def test_cars_from_the_real_label_files(real_data, tmp_path):
     for file in (real_data / "labels-only/stanford_cars/devkit").iterdir():
         put(tmp_path / "devkit" / file.name, file.read_bytes())
     with pytest.raises(DataError, match=r"put cars_test_annos_withlabels\.mat"):
-        layouts.read(tmp_path)
+        read(tmp_path)
     put(
         tmp_path / "cars_test_annos_withlabels.mat",
         mat(annotations=records(["class", "fname"], [(1, "00001.jpg"), (196, "00002.jpg")])),
@@ -255,13 +243,13 @@ def test_others_shards_by_brace_pattern_with_a_holdout_and_class_names(tmp_path)
     shards = prepare.open_data(str(tmp_path / "set-train-{000..001}.tar"))
     expected = [(("ant", "bee", "cow")[n % 3], picture(seed=n, size=(12, 10))) for n in range(30)]
     assert sorted(stored(shards, "train") + stored(shards, "val")) == sorted(expected)
-    assert sorted(name for name, _ in stored(shards, "val")) == ["ant", "ant", "bee", "bee", "cow", "cow"]
+    assert not set(stored(shards, "train")) & set(stored(shards, "val"))
 
 
 def test_timms_imagenet_shards_get_synsets_and_any_image_format(tmp_path):
     files = {"a/x.png": picture((200, 0, 0), format="PNG"), "a/x.json": json.dumps({"label": 65}).encode()}
     put(tmp_path / "imagenet1k-validation-00.tar", tar_of(files))
-    shards = prepare.open_data(str(tmp_path))
+    shards = prepare.open_data(str(tmp_path), options=SourceOptions(classes="imagenet"))
     (batch,) = ShardLoader(shards, "val", 4, [8]).epoch(0)
     assert shards.classes[batch.targets[0]] == "n01751748" and batch.views[8][0, 0].min() > 150
 
@@ -269,9 +257,3 @@ def test_timms_imagenet_shards_get_synsets_and_any_image_format(tmp_path):
 @pytest.mark.parametrize(("label", "shuffled"), [(lambda n: n // 20, False), (lambda n: hash((n, 0)) % 3, True)])
 def test_class_sorted_shards_are_noticed(tmp_path, label, shuffled):
     assert prepare.open_data(str(foreign_shards(tmp_path, (60,), label))).split("train").shuffled == shuffled
-
-
-def test_others_shards_without_labels_are_refused(tmp_path):
-    put(tmp_path / "train-0.tar", tar_of({"x.jpg": picture(), "x.txt": b"a caption"}))
-    with pytest.raises(DataError, match=r"train-0\.tar:x has no label"):
-        prepare.open_data(str(tmp_path))

@@ -1,4 +1,6 @@
+import hashlib
 import io
+import json
 import os
 import shutil
 import struct
@@ -12,6 +14,8 @@ from PIL import Image, ImageOps
 
 from data_shards import DataError, prepare, writer
 from data_shards.images import Picture, storable
+from data_shards.manifest import ShardSet
+from data_shards.options import SourceOptions
 from data_shards.reader import SplitReader
 from tests.making import class_folders, picture, put
 
@@ -100,7 +104,7 @@ def test_carries_on_after_an_interruption(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(writer, "in_parallel", two_then_stop)
         prepare.shard(source, str(out))
-    put(out / ".killed.unfinished", b"half")
+    put(out / f".{'0' * 32}.unfinished", b"half")
     with pytest.raises(DataError, match="unfinished"):
         prepare.open_data(str(out))
     written = (out / "train-000001.tar").stat().st_mtime_ns
@@ -111,10 +115,12 @@ def test_carries_on_after_an_interruption(tmp_path, monkeypatch):
 
 def test_never_overwrites_and_never_writes_into_the_source(shards, colours, tmp_path):
     before = contents(shards.location)
-    put(tmp_path / "train-000000.tar", b"someone's")
+    put(tmp_path / "files/train-000000.tar", b"someone's")
+    put(tmp_path / "folders/holiday/1.jpg", b"someone's")
     for out, words in (
         (shards.location, "never overwritten"),
-        (tmp_path, "never overwritten"),
+        (tmp_path / "files", "never overwritten"),
+        (tmp_path / "folders", "such as 'holiday'"),
         (colours / "x", "inside"),
     ):
         with pytest.raises(DataError, match=words):
@@ -127,13 +133,44 @@ def test_a_source_is_sharded_once_and_again_when_it_changes(colours, tmp_path):
     source, said = shutil.copytree(colours, tmp_path / "source"), []
     first, again = (prepare.open_data(str(source), said.append) for _ in range(2))
     put(source / "train/red/0.jpg", picture(seed=77))
-    assert first.location == again.location and len(said) == 1
+    assert first.location == again.location and sum("Preparing" in line for line in said) == 1
     assert ("red", picture(seed=77)) in stored(prepare.open_data(str(source)), "train")
+
+
+def test_each_sample_keeps_its_name_digest_and_size(shards, colours):
+    rows, images = shards.sources("val"), [image for _, image in stored(shards, "val")]
+    assert [(colours / name).read_bytes() for name in shards.names("val")] == images
+    assert [f"{own:016x}" for own in rows["digest"]] == [hashlib.sha256(own).hexdigest()[:16] for own in images]
+    assert set(rows[["width", "height"]].tolist()) == {(48, 40)} and shards.split("val").sources.long_side.median == 48
+
+
+def test_the_demo_has_the_samples_that_it_always_had():
+    assert prepare.open_data("demo").identity == "9591f78af2e3bcbf"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda m: m.update(classes=[""] * 200_001), "over the limit of 200,000"),
+        (lambda m: m.update(classes=["one"]), "labels or sizes that its manifest lacks"),
+        (lambda m: m["splits"]["val"]["shards"][0].update(count=10**12), "1 to 1,000,000,000 samples"),
+        (lambda m: m["splits"]["val"]["shards"][0].update(count=-1), "damaged"),
+        (lambda m: m.update(splits={}), "needs splits"),
+        (lambda m: m.update(padding=" " * (64 << 20)), "over the limit of 64 MB"),
+        (lambda m: m.update(format_version=4), "format 4.*upgrade"),
+    ],
+)
+def test_an_absurd_manifest_is_refused(shards, tmp_path, change, words):
+    file = shutil.copytree(shards.location, tmp_path / "set") / "manifest.json"
+    change(manifest := json.loads(file.read_text()))
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(DataError, match=words):
+        ShardSet(file.parent).index("val")
 
 
 def shown(data):
     """Through a shard, and directly as `predict` does."""
-    through, direct = Picture(storable(data)).pixels().astype(int), Picture(data).pixels().astype(int)
+    through, direct = Picture(storable(Picture(data)).data).pixels().astype(int), Picture(data).pixels().astype(int)
     assert np.abs(through - direct).mean() < 3
     return through
 
@@ -163,5 +200,5 @@ def test_the_awkward_files(real_data, tmp_path):
     assert all(np.abs(pictures[f"Landscape_{n}.jpg"] - upright).mean() < 8 for n in (1, 3, 6, 7))
     assert np.abs(pictures["pil_sample_cmyk.jpg"] - pictures["pil_sample_rgb.jpg"]).mean() < 12
     assert 60 < pictures["basn0g16.png"].mean() < 200
-    shards = prepare.shard(str(folder), str(tmp_path))
+    shards = prepare.shard(str(folder), str(tmp_path), options=SourceOptions(white_level=65535))
     assert sum(split.count for split in shards.manifest.splits.values()) == len(pictures)
