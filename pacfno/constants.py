@@ -23,12 +23,12 @@ _graph_inputs = _GraphInputs()
 
 def constant(like: Tensor, make: Maker, *args: Hashable) -> Tensor:
     """`make(*args)` on the device, and in the type, of `like`."""
-    if torch.compiler.is_exporting():  # tensors made during an export hold no data, so must not be kept
-        return torch.tensor(make(*args), dtype=like.dtype, device=like.device)
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling():  # asked first, since torch 2.11's Dynamo also claims to be exporting
         # `index` makes the graph specialise on a size that it would otherwise keep symbolic.
         args = tuple(operator.index(arg) if isinstance(arg, int) else arg for arg in args)
         return getattr(_graph_inputs, _attribute(make, args, like.dtype, like.device))
+    if torch.compiler.is_exporting():  # tensors made during an export hold no data, so must not be kept
+        return torch.tensor(make(*args), dtype=like.dtype, device=like.device)
     return _made(make, args, like.dtype, like.device)
 
 

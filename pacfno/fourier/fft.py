@@ -9,23 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 
 def rfft2(x: Tensor) -> Tensor:
     """(..., h, w) -> (..., h, w // 2 + 1, 2), divided by h·w."""
-    return _rfft2_operator(x) if _is_fusing() else _rfft2(x)
+    return _rfft2_operator(x) if is_dynamo_compiling() else _rfft2(x)
 
 
 def irfft2(bins: Tensor, shape: Sequence[int]) -> Tensor:
     """The inverse of `rfft2`. Of bins that are no real image's spectrum, it takes the Hermitian part."""
-    if _is_fusing():
+    if is_dynamo_compiling():
         return _irfft2_operator(hermitian(bins, shape[1]), shape[1])
     # A CPU's FFT does that by itself. cuFFT's result for such bins depends on the size.
     return _irfft2(bins if bins.is_cpu else hermitian(bins, shape[1]), shape[1])
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
-    if not _is_fusing():
+    if not is_dynamo_compiling():
         return torch.view_as_real(torch.view_as_complex(a) * torch.view_as_complex(b))
     (a_real, a_imaginary), (b_real, b_imaginary) = a.unbind(-1), b.unbind(-1)
     real, imaginary = a_real * b_real - a_imaginary * b_imaginary, a_real * b_imaginary + a_imaginary * b_real
@@ -46,10 +47,6 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 def _symmetrised(column: Tensor) -> Tensor:
     real, imaginary = column.flip(-3).roll(1, -3).unbind(-1)
     return (column + torch.stack([real, -imaginary], dim=-1)) / 2
-
-
-def _is_fusing() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
 
 
 def _rfft2(x: Tensor) -> Tensor:
