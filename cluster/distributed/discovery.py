@@ -10,7 +10,8 @@ from cluster.errors import RunError
 
 def is_connected() -> bool:
     """Whether this process has called `ray.init`, as a notebook may have."""
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized())
 
 
 def running_cluster() -> str | None:

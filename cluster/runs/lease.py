@@ -24,6 +24,7 @@ from data_shards.errors import DataError, MissingFile
 LEASE = "lease.json"
 RENEW_SECONDS = 3
 EXPIRY_SECONDS = 20
+RELEASE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def hold_lease(folder: str, note: Callable[[str], None]) -> Iterator[Lease]:
                 yield lease
             finally:
                 released.set()
-                renewing.join(RENEW_SECONDS)  # if storage is down, the lease expires by itself
+                renewing.join(RELEASE_SECONDS)  # if storage is down, the lease expires by itself
     finally:
         _local_lock(lease.holder).unlink(missing_ok=True)
 

@@ -6,10 +6,11 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 
 from cluster.distributed.discovery import is_connected, running_cluster
@@ -94,13 +95,27 @@ def _private_cluster() -> Iterator[None]:
         _environment(PRIVATE_ENV | {"RAY_TMPDIR": folder}),
         private.loopback_address(),
     ):
+        started, others = set(), set(psutil.Process().children())
         try:
             with _environment(NO_NETWORK_ENV):
                 _init("local", inherited_env() | proxies, num_cpus=usable_cores(), include_dashboard=False)
+            started = set(psutil.Process().children()) - others
             yield
         finally:
-            private.skip_graceful_shutdown()
-            ray.shutdown()
+            _shut_down(started)
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray would end its agents and workers by SIGTERM, which they do not get. Left alone, some linger for minutes."""
+    descendants = []
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            descendants += process.children(recursive=True)
+    private.skip_graceful_shutdown()
+    ray.shutdown()
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _init(address: str, variables: dict[str, str], **options: Any) -> None:
