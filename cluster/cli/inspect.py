@@ -28,7 +28,7 @@ class Options(Section, SourceOptions):
 
 def main(argv: list[str]) -> None:
     with plain_errors():
-        parser = Parser("inspect", __doc__, Options)
+        parser = Parser("inspect", __doc__, Options, example="photos/ --verify")
         parser.add_argument("data", metavar="DATA", help="a shard set, a source that `pacfno shard` reads, or demo")
         named, values = parser.parse(argv)
         options = keys.build(Options, values)

@@ -26,7 +26,7 @@ class Options(Section, SourceOptions):
 
 def main(argv: list[str]) -> None:
     with plain_errors("Interrupted. Run the same command again to carry on."):
-        parser = Parser("shard", __doc__, Options)
+        parser = Parser("shard", __doc__, Options, example="imagenet/ s3://bucket/imagenet --short_side 320")
         parser.add_argument(
             "source", metavar="SOURCE", help="a data set's folder or archive as downloaded, or demo; never changed"
         )

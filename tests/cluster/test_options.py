@@ -3,6 +3,7 @@ from importlib import import_module
 
 import pytest
 
+import pacfno
 from cluster.cli import train
 from cluster.cli.parser import Parser
 from cluster.config import recipes
@@ -91,22 +92,47 @@ def test_a_recipes_mistakes_are_named(tmp_path, content, words):
         ("--workers [4,2]", "the least number of workers comes first"),
         ("--stage1.epochs 0 --stage2.epochs 0", "nothing to train"),
         ("--model.front resize --stage2.backbone_lr 0", "nothing would learn in stage 2"),
+        ("--stage2.decay_at 2 3", "stage2.decay_at does nothing while stage2.decay is cosine; remove it, or give --st"),
+        ("--stage1.decay step --stage1.decay_at 2 --stage1.decay_every 3", "stage1.decay_every does nothing"),
+        ("--device gpu", "--device gpu needs a GPU"),
         ("--out /proc/run", "cannot write /proc/run"),
     ],
 )
 def test_a_mistake_is_one_line_before_ray_starts(shards, monkeypatch, line, words):
     monkeypatch.setattr(connection, "connect", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(SystemExit, match=re.escape(words)) as exit:
         train.main(["--recipe", "demo", "--data", shards.location, *line.split()])
     assert exit.value.code.startswith("error: ") and "\n" not in exit.value.code
 
 
+@pytest.mark.parametrize("command", ["train", "sweep"])
+@pytest.mark.parametrize(
+    "mistake", [{"model.backbone": "resnet81"}, {"model.backbone": "inception_v3"}, {"model.detector": "retinanet"}]
+)
+def test_a_mistake_is_found_before_any_data_is_sharded(colours, tmp_path, monkeypatch, command, mistake):
+    monkeypatch.setenv("PACFNO_STORAGE", str(tmp_path))
+    with pytest.raises((RunError, pacfno.ModelError)):
+        getattr(pacfno, command)("demo", data=colours, **mistake | {"model.front": "resize"})
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_option_may_switch_off_a_recipes_step_decay(tmp_path):
+    assert configured("--stage2.decay cosine", "wavecnet-retinanet").stage2.decay_at == ()
+    with pytest.raises(RunError, match="decay_at does nothing"):
+        configured("", str(put(tmp_path / "r.yaml", "base: finetune\nstage2: {decay_at: [2]}")))
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         import_module(COMMANDS[command].module).main(["--help"])
-    assert capsys.readouterr().out.startswith(f"usage: pacfno {command}")
+    text = capsys.readouterr().out
+    assert text.startswith(f"usage: pacfno {command}") and f"example:\n  pacfno {command} " in text
+    options = re.split(r"\n  (?=--)", text)[1:]
+    assert not any(re.match(r"\S+ X\b", own) for own in options)
+    assert [own.split()[0] for own in options if "default" not in own and not re.match("--(json|layout)", own)] == []
 
 
 def test_an_address_that_a_killed_ray_left_is_not_joined(tmp_path, monkeypatch):
