@@ -77,6 +77,8 @@ def test_the_same_command_finds_a_run_under_the_name_that_an_earlier_release_gav
     monkeypatch.setenv("PACFNO_STORAGE", "home")
     Path("home/runs").mkdir(parents=True)
     folder = Path("run").rename("home/runs/pacfno-ch2.2-test_resnet-0123abcd").resolve()
-    model = (folder / "model.safetensors").read_bytes()
-    assert pacfno.train("demo", **TINY | expected["keys"] | {"data": "shards"}).folder == str(folder)
-    assert (folder / "model.safetensors").read_bytes() == model
+    identity = folder / "identity.json"  # a command stored the absolute path, which the archive cannot hold
+    identity.write_text(identity.read_text().replace("start.safetensors", str(Path("start.safetensors").resolve())))
+    (folder / "model.safetensors").unlink()
+    assert pacfno.train("demo", **TINY | expected["keys"] | {"data": "shards", "workers": 1}).folder == str(folder)
+    assert pacfno.load(folder)(PROBE)[0].tolist() == pytest.approx(expected["logits"], abs=1e-2)
