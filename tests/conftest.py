@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from data_shards import prepare, s3
-from tests.making import class_folders
+from tests.making import class_folders, patterns
 from tests.processes import answers, free_port, wait_until
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -81,6 +81,13 @@ def colours(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shards(colours, tmp_path_factory):
     return prepare.shard(str(colours), str(tmp_path_factory.mktemp("shards")))
+
+
+@pytest.fixture(scope="session")
+def waves(tmp_path_factory):
+    """As many images as `shards`, in classes that only their shapes tell apart. For tests that a model learns."""
+    source = patterns(tmp_path_factory.mktemp("patterns"), train=16, val=7)
+    return prepare.shard(str(source), str(tmp_path_factory.mktemp("waves")))
 
 
 @pytest.fixture(scope="session")

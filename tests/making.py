@@ -48,6 +48,20 @@ def class_folders(root, colours=COLOURS, **counts):
     return root
 
 
+def patterns(root, **counts):
+    """Grey waves that run across, down or both ways. No colour tells them apart, so a front must pass shapes."""
+    random = np.random.default_rng(0)
+    for split, count in counts.items():
+        for name, (across, down) in {"across": (1, 0), "both": (0.7, 0.7), "down": (0, 1)}.items():
+            for number in range(count):
+                x, y = (np.sin(np.arange(48) * random.uniform(0.25, 0.32) + random.uniform(0, 7)) for _ in range(2))
+                grey = 128 + 70 * (across * x + down * y[:, None]) + random.normal(0, 8, (48, 48))
+                Image.fromarray(grey.clip(0, 255).astype(np.uint8)).save(
+                    put(root / split / name / f"{number}.jpg", b"")
+                )
+    return root
+
+
 def tar_of(files, mode="w"):
     file = io.BytesIO()
     with tarfile.open(fileobj=file, mode=mode) as tar:

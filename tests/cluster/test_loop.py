@@ -1,5 +1,7 @@
+import itertools
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,8 @@ from tensorboardX.proto import event_pb2
 import pacfno
 from cluster.config import recipes
 from cluster.distributed.context import Context
-from cluster.errors import RunError
+from cluster.errors import RunError, Stopped
+from cluster.runs.results import read_results
 from cluster.training import checkpoint as checkpoints
 from cluster.training import trainer
 from cluster.training.batchnorm import synchronise_norms
@@ -62,17 +65,18 @@ def plotted_steps(folder):
     return steps
 
 
-def test_a_run_learns_and_leaves_its_files(shards, tmp_path):
-    plan = tiny_run(shards, tmp_path, **{"stage1.epochs": 5, "validate_every": 2})
+def test_a_run_learns_and_leaves_its_files(waves, tmp_path):
+    plan = tiny_run(waves, tmp_path, **{"stage1.epochs": 10, "stage2.epochs": 10, "validate_every": 4})
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert [(row["resolution"], row["count"], row["metrics"]["top1"]) for row in rows] == [
         (r, 21, 100) for r in (8, 16, 32)
     ]
     lines = plan.folder.metrics()
-    assert [(line["step"], line["stage"]) for line in lines] == [(step, 1 + (step > 30)) for step in range(1, 43)]
-    assert [line["step"] for line in lines if "top1" in line] == [12, 24, 30, 36, 42]
-    assert lines[-1]["loss"] < lines[0]["loss"] / 3 and plotted_steps(tmp_path) == list(range(1, 43))
+    assert [(line["step"], line["stage"]) for line in lines] == [(step, 1 + (step > 60)) for step in range(1, 121)]
+    assert [line["step"] for line in lines if "top1" in line] == [24, 48, 60, 72, 96, 120]
+    assert lines[-1]["loss"] < lines[0]["loss"] / 3 and plotted_steps(tmp_path) == list(range(1, 121))
     assert recipes.configure(str(tmp_path / "config.yaml"), {"out": str(tmp_path)}) == plan.config
+    assert pacfno.load(tmp_path).front.blocks[0].spectral.abs().max() > 1e-3  # it starts at 0
 
 
 @pytest.mark.parametrize("changes", [EVERYTHING, {"optimizer.name": "sgd", "precision": "fp16", "model.size": 16}])
@@ -85,6 +89,46 @@ def test_resuming_at_any_point_gives_the_unbroken_runs_bits(shards, tmp_path, ch
         torch.testing.assert_close(weights(plan), unbroken, atol=0, rtol=0)
         assert [line["loss"] for line in plan.folder.metrics()] == losses
     assert plotted_steps(tmp_path) == list(range(1, 19))
+
+
+@pytest.mark.parametrize("stop_at", range(1, 8))
+def test_a_stop_at_any_moment_saves_and_changes_no_bit(shards, tmp_path, stop_at):
+    """The flag is asked after each step and before each validation batch."""
+    short = {"stage1.epochs": 0.2, "stage2.epochs": 0.4, "batch_size": 11, "optimizer.ema": 0.5, "model.size": 16}
+    unbroken, plan = tiny_run(shards, tmp_path / "a", **short), tiny_plan(shards, tmp_path / "b", **short)
+    asked, seen = itertools.count(), []
+    with pytest.raises(Stopped):
+        trainer.train(plan, Context(on_event=seen.append, stop_requested=lambda: next(asked) >= stop_at + 1))
+    assert max(steps_saved(plan), default=0) == sum(event["kind"] == "log" for event in seen)
+    trainer.train(plan, Context())
+    torch.testing.assert_close(weights(plan), weights(unbroken), atol=0, rtol=0)
+    assert read_results(plan.folder) == read_results(unbroken.folder)
+    assert [(own["loss"], own.get("top1")) for own in plan.folder.metrics()] == [
+        (own["loss"], own.get("top1")) for own in unbroken.folder.metrics()
+    ]
+
+
+def stopped_by_rank_1(plan, context):
+    asked = itertools.count()
+    with pytest.raises(Stopped):
+        trainer.train(plan, replace(context, stop_requested=lambda: context.rank == 1 and next(asked) > 7))
+    return steps_saved(plan)
+
+
+def test_ranks_stop_together_though_one_alone_is_asked(shards, tmp_path):
+    assert on_ranks(2, stopped_by_rank_1, tiny_plan(shards, tmp_path))[0] == [5]
+
+
+def test_statistics_are_learned_in_stage_2_if_nothing_came_before(shards, tmp_path):
+    trained = weights(tiny_run(shards, tmp_path, **{"stage1.epochs": 0}))
+    assert trained["backbone.bn1.running_mean"].abs().max() > 0.01
+
+
+@pytest.mark.parametrize(("backbone_lr", "logged"), [(1e-4, 1e-4), (0, 3e-3 * 0.5 * 4)])
+def test_the_logged_rate_is_that_of_most_of_the_learning_weights(shards, tmp_path, backbone_lr, logged):
+    rates = {"stage2.backbone_lr": backbone_lr, "optimizer.front_lr_scale": 0.5, "optimizer.spectral_lr_scale": 4}
+    plan = tiny_run(shards, tmp_path, **rates, **{"stage1.epochs": 0, "stage2.warmup": 0, "stage2.decay": "step"})
+    assert [line["lr"] for line in plan.folder.metrics()] == pytest.approx([logged] * 12)
 
 
 def test_three_ranks_resume_to_the_bit_and_fewer_see_the_same_samples(shards, tmp_path):

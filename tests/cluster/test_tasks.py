@@ -18,14 +18,17 @@ from cluster.cli import evaluate, export, inspect, predict, train
 from cluster.config import recipes
 from cluster.distributed.context import Context
 from cluster.errors import RunError
+from cluster.tasks import TASKS
 from cluster.tasks.average_precision import METRICS, AveragePrecision
+from cluster.tasks.classification import Classification
 from cluster.tasks.detection import Detection
 from cluster.training import trainer
 from data_shards import ShardLoader, prepare
 from pacfno.config import ModelConfig
 from pacfno.creation import create_model
 from pacfno.saving import to_bytes
-from tests.making import COLOURS, class_folders, put, scenes, solids, tiny_plan, tiny_run
+from tests.cluster.test_loop import rewind, weights
+from tests.making import COLOURS, TINY, class_folders, put, scenes, solids, tiny_plan, tiny_run
 from tests.processes import on_ranks
 
 SOLIDS = {"model.backbone": "resnet16_3d", "model.front": "resize", "model.wavelet": "haar", "stage2.epochs": 0}
@@ -101,17 +104,52 @@ def test_distillation_adds_the_divergence_from_the_original_at_full_size(shards,
     torch.testing.assert_close(task.loss(model, *task.examples(batch, 8)), expected)
 
 
-def test_a_teacher_with_more_classes_distils_under_mixup_and_one_with_others_does_not(earlier, tmp_path, capsys):
-    changes = {"model.pretrained": earlier, "distill": 1, "augment.cutmix": 1, "optimizer.ema": 0.5, "stage1.epochs": 0}
+def test_a_teacher_with_more_classes_teaches_under_mixup_and_one_with_others_does_not(earlier, tmp_path, capsys):
+    changes = {
+        "model.pretrained": earlier,
+        "distill": 100,
+        "augment.cutmix": 1,
+        "optimizer.ema": 0.5,
+        "stage1.epochs": 0,
+    }
+    changes |= {"augment.label_smoothing": 1, "stage2.epochs": 12}  # the labels say nothing, and pull towards 50:50
     fewer = class_folders(tmp_path / "fewer", {name: COLOURS[name] for name in ("blue", "red")}, train=8, val=2)
-    plan = tiny_plan(prepare.open_data(str(fewer)), tmp_path / "run", **changes)
-    on_ranks(2, trainer.train, plan)
-    assert (
-        rows(tmp_path / "run")[-1]["metrics"]["top1"] == 100
-        and trainer.Trainer(plan, Context()).learner.task.distillation
-    )
+    fewer, distance = prepare.open_data(str(fewer)), {}
+    on_ranks(2, trainer.train, tiny_plan(fewer, tmp_path / "taught", **changes))
+    tiny_run(fewer, tmp_path / "untaught", **changes | {"distill": 0})
+    (batch,) = ShardLoader(fewer, "val", 4, [32]).epoch()
+    wanted = pacfno.load(earlier)(batch.views[32] / 255)[:, [0, 2]].softmax(dim=1)
+    for name in ("taught", "untaught"):
+        distance[name] = (pacfno.load(tmp_path / name)(batch.views[32] / 255).softmax(dim=1) - wanted).abs().mean()
+    assert distance["taught"] < distance["untaught"] / 2, distance
     other = tiny_plan(prepare.open_data("demo"), tmp_path / "other", **changes)
     assert "labels alone" in capsys.readouterr().out and not trainer.Trainer(other, Context()).learner.task.distillation
+
+
+@pytest.mark.parametrize("task", ["distillation", pytest.param("faster_rcnn", marks=pytest.mark.slow)])
+def test_resuming_gives_the_unbroken_runs_bits(shards, boxes, earlier, tmp_path, task):
+    distilled = {"model.pretrained": earlier, "distill": 1, "model.wavelet": "haar", "stage1.epochs": 0.4}
+    data, changes = (shards, distilled) if task == "distillation" else (boxes, BOXES | {"model.detector": task})
+    plan = tiny_run(data, tmp_path, **changes | {"stage2.epochs": 1, "checkpoint.every_steps": 2, "checkpoint.keep": 9})
+    unbroken = weights(plan)
+    rewind(plan, plan.steps - 1)
+    trainer.train(plan, Context())
+    torch.testing.assert_close(weights(plan), unbroken, atol=0, rtol=0)
+
+
+def test_a_new_task_is_one_class_and_one_line(shards, colours, tmp_path, monkeypatch):
+    class Contrary(Classification):
+        def loss(self, model, targets, images):
+            return super().loss(model, (targets + 1) % 3, images)
+
+        @staticmethod
+        def predictions(model, output, given, top, least_score):
+            return [{"next": model.classes[output.argmax()]}]
+
+    monkeypatch.setitem(TASKS, "contrary", Contrary)
+    run = pacfno.train("demo", **TINY | {"stage1.epochs": 5, "model.task": "contrary"}, data=shards.location, workers=1)
+    assert run.rows[0]["metrics"]["top1"] == 0
+    assert pacfno.predict(run, colours / "val/blue/0.jpg")[0]["predictions"] == [{"next": "green"}]
 
 
 def test_a_concat_run_starts_from_plain_weights_and_from_its_own(shards, earlier, tmp_path):
@@ -264,6 +302,7 @@ def test_average_precision_is_that_of_pycocotools_on_the_original_files(real_dat
         ("shards", {"model.backbone": "vgg9_3d"}, "^the pacfno front .* cannot come before vgg9_3d"),
         ("boxes", BOXES | {"model.detector": "retinanet", "augment.mixup": 1}, "augment.mixup is for image class"),
         ("boxes", BOXES | {"model.detector": "retinanet", "model.backbone": "test_vit"}, "needs a ResNet"),
+        ("shards", {"model.task": "detection"}, "no task 'detection' for images"),
         ("shards", {"model.front": "sr"}, "go together"),
         ("shards", {"model.mode": "concat"}, "needs a wavelet"),
     ],
