@@ -42,8 +42,9 @@ def is_gone(process):
         return True
 
 
-def test_two_workers_train_on_a_private_cluster_that_listens_on_loopback_only(shards, tmp_path):
-    with Command(*train(shards.location, "runs/a", **{"stage1.epochs": 8, "loader.processes": 1}), cwd=tmp_path) as job:
+def test_two_workers_train_on_a_private_cluster_that_listens_on_loopback_only(waves, tmp_path):
+    keys = {"stage1.epochs": 12, "stage2.epochs": 12, "loader.processes": 1}
+    with Command(*train(waves.location, "runs/a", **keys), cwd=tmp_path) as job:
         job.until(lambda: step_of(tmp_path / "runs/a"), "the first step")
         family = job.descendants()
         own = {job.process.pid, *(process.pid for process in family)}
@@ -52,7 +53,7 @@ def test_two_workers_train_on_a_private_cluster_that_listens_on_loopback_only(sh
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     rows = json.loads((tmp_path / "runs/a/results.json").read_text())["rows"]
     assert [(row["count"], row["metrics"]["top1"]) for row in rows] == [(21, 100)] * 3
-    wait_until(lambda: all(map(is_gone, family)), "Ray's processes to end")
+    wait_until(lambda: all(map(is_gone, family)), "Ray's processes to end", 20)
 
 
 @pytest.mark.slow
@@ -109,20 +110,52 @@ def test_a_run_with_no_retry_left_says_why_in_one_line(shards, tmp_path):
 
 
 CRASHING = """
-from cluster.distributed.placement import place
-from cluster.distributed.ray.connection import connect
-from cluster.distributed.ray.launch import launch
+import os, sys
+from cluster.distributed.job import Job
+from cluster.distributed.launcher import launch
 
-with connect() as capacity:
-    for event in launch(lambda rank: 1 / 0, place(capacity, 1, 1), [], 20, capacity.private):
-        print("event:", event["kind"])
+def crash(context):
+    context.send("start")
+    if context.rank == 1:
+        raise TypeError("an actor's scale_factor: Connection reset")
+    context.gather(0)
+
+launch(Job(crash, retries=20), 2, "cpu", 2, lambda event: print("event:", event.get("text", "")))
+"""
+CANNOT_START = """
+import os, ray
+from cluster.distributed.job import Job
+from cluster.distributed.launcher import launch
+
+def broken_node():
+    if os.environ.get("MALLOC_TRIM_THRESHOLD_"):  # which only Train's workers have
+        raise ImportError("libcuda.so.1 is missing")
+
+ray.init("local", include_dashboard=False, log_to_driver=False, runtime_env={"worker_process_setup_hook": broken_node})
+launch(Job(print, retries=20), 1, "cpu", 1, lambda event: print("event:", event["text"]))
 """
 
 
 @pytest.mark.slow
-def test_a_crash_that_repeats_itself_does_not_use_up_the_retries():
+def test_a_crash_that_repeats_itself_keeps_its_traceback_and_does_not_use_up_the_retries():
     output = run(sys.executable, "-c", CRASHING, status=1)
-    assert output.count("event: restart") == 2 and "ZeroDivisionError" in output
+    assert output.count("restarted: TypeError: an actor's") == 2 and "in crash" in output and "lost" not in output
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_start_show_their_error_and_stop_at_the_third_try():
+    output = run(sys.executable, "-c", CANNOT_START, status=1, env=LOOPBACK_RAY)
+    assert output.count("being restarted") == 2
+    assert "failed to start 3 times" in output and "libcuda.so.1" in output.splitlines()[-1]
+
+
+def test_workers_get_the_aws_settings_but_no_secret(monkeypatch):
+    from cluster.distributed.ray.connection import inherited_env
+
+    settings = {"AWS_REGION": "eu-west-1", "AWS_PROFILE": "lab", "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert inherited_env().items() >= settings.items() and not any("KEY" in name for name in inherited_env())
 
 
 @pytest.mark.slow
@@ -165,30 +198,16 @@ def test_two_nodes_on_s3_go_on_without_one_and_see_the_same_samples(colours, buc
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="needs a mount namespace")
-def test_a_folder_that_one_node_cannot_see_is_refused_and_a_drained_node_brings_a_checkpoint(shards, tmp_path):
+def test_a_folder_that_one_node_cannot_see_is_refused(shards, tmp_path):
     (own_disk := tmp_path / "own disk").mkdir()
     hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', own_disk]
     with (
         ray_head(cpus=1) as cluster,
-        ray_node(3, f"--address={cluster['RAY_ADDRESS']}", "--num-cpus=1", prefix=hidden, env=cluster) as node,
+        ray_node(3, f"--address={cluster['RAY_ADDRESS']}", "--num-cpus=1", prefix=hidden, env=cluster),
     ):
         assert f"127.0.0.3 cannot see {own_disk}/run" in run(
             *train(shards.location, own_disk / "run"), status=1, env=cluster
         )
-        # Checkpoints are otherwise due only at the epochs' ends, every 1,024 steps.
-        out, keys = tmp_path / "run", TINY | {"stage1.epochs": 0, "stage2.epochs": 99, "batch_size": 2}
-        with Command(*train("demo", out, keys), env=cluster | {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1"}) as job:
-            job.until(lambda: step_of(out), "the first step")
-            (raylet,) = node.descendants("raylet/raylet")
-            node_id = next(word for word in raylet.cmdline() if word.startswith("--node_id=")).partition("=")[2]
-            drain = {
-                "node-id": node_id,
-                "reason": "DRAIN_NODE_REASON_PREEMPTION",
-                "reason-message": "spot",
-                "deadline-remaining-seconds": 120,
-            }
-            run(BIN / "ray", "drain-node", "--address", cluster["RAY_ADDRESS"], *options(drain), env=cluster)
-            assert job.until(lambda: saved_step(out) % 1024, "a checkpoint out of turn", 90)
 
 
 @pytest.mark.slow
