@@ -9,6 +9,7 @@ import pytest
 from cluster.cli.parser import Parser
 from cluster.config import keys, recipes
 from cluster.evaluation.config import EvaluationConfig
+from cluster.tasks import TASKS
 from pacfno import COMMANDS
 from tests.making import put, tiny_run
 from tests.processes import ROOT
@@ -36,6 +37,22 @@ def test_the_super_resolution_example(colours, shards, tmp_path, monkeypatch):
     tiny_run(shards, "runs/backbone", **{"model.front": "resize"})
     exec(blocks("models.md", "python")[1], {})
     assert "mine,8," in (tmp_path / "runs/sr/results.csv").read_text()
+
+
+def test_the_python_functions(colours, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").symlink_to(colours)
+    exec(blocks("python.md", "python")[0], scope := {})
+    assert {row["attack"] for row in scope["scores"].rows} == {None, "fgsm"} and len(
+        scope["record"]["predictions"]
+    ) == 1
+
+
+def test_the_example_of_a_task(shards, tmp_path, monkeypatch):
+    exec(blocks("architecture.md", "python")[0], scope := {})
+    monkeypatch.setitem(TASKS, "focal", scope["Focal"])
+    focal, usual = (tiny_run(shards, tmp_path / str(name), **{"model.task": name}) for name in ("focal", None))
+    assert focal.folder.metrics()[0]["loss"] < 0.6 * usual.folder.metrics()[0]["loss"]
 
 
 def written_commands():
