@@ -135,7 +135,7 @@ def load(path: str | PathLike[str]) -> Model:
     file = model_file(path)
     stored = read(file)
     if stored is None:
-        raise ModelError(f"{file} is not a whole pacfno model; give a run folder or its {MODEL_FILE}")
+        raise DamagedFile(f"{file} is not a whole pacfno model; give a run folder or its {MODEL_FILE}")
     with torch.random.fork_rng(devices=[]):
         model = create_model(stored.config, stored.classes, stored.tensors)
     try:

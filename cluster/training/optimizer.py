@@ -6,19 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cluster.config.training import OptimizerConfig, StageConfig
-from pacfno import super_resolution
 from pacfno.model import Group, Model
-
-
-def peak_rate(name: str, head: str | None, stage: StageConfig, config: OptimizerConfig) -> float:
-    """`head` names the model's head if that is new, and so learns with the front."""
-    if name.startswith(super_resolution.KEYS):
-        return 0
-    if name.startswith("front."):
-        return stage.lr * config.front_lr_scale * (config.spectral_lr_scale if name.endswith(".spectral") else 1)
-    if head and name.startswith(f"{head}."):
-        return stage.lr
-    return stage.lr if stage.backbone_lr is None else stage.backbone_lr
 
 
 def peak_rates(model: Model, new_head: bool, stage: StageConfig, config: OptimizerConfig) -> dict[nn.Parameter, float]:

@@ -56,7 +56,7 @@ def test_what_is_no_model_is_refused(tmp_path):
         pacfno.load(tmp_path)
     for content in (b"text", saving.to_bytes(tiny())[:-9], safetensors.torch.save({"x": torch.zeros(1)})):
         file.write_bytes(content)
-        with pytest.raises(ModelError, match="not a whole pacfno model"):
+        with pytest.raises(saving.DamagedFile, match="not a whole pacfno model"):
             pacfno.load(file)
     file.write_bytes(saving.serialise({}, {"format": "pacfno-model", "format_version": "3"}))
     with pytest.raises(ModelError, match=r"format 3.*upgrade"):
