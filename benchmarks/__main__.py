@@ -16,11 +16,12 @@ GROUPS = (
     "commands",
     "evaluation",
     "loading",
+    "handover",
     "latency",
     "scale",
     "sharding",
 )
-ON_REQUEST = ("accuracy",)  # hours on a CPU
+ON_REQUEST = ("accuracy", "gpu")  # hours on a CPU; 8 minutes of checks and tables for a CUDA host
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -28,4 +29,5 @@ if __name__ == "__main__":
     for group in parser.parse_args().groups or GROUPS:
         # A process each, so that one's memory is not counted in the next, with the allocator that workers get.
         code = f"from benchmarks.{group} import main; main()"
-        subprocess.run([sys.executable, "-c", code], env=os.environ | CPU_ALLOCATOR, check=True)
+        if status := subprocess.run([sys.executable, "-c", code], env=os.environ | CPU_ALLOCATOR).returncode:
+            sys.exit(status)

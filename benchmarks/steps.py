@@ -1,6 +1,7 @@
 """A whole training step, beside the bare backbone's and the plain float32 transcription's."""
 
 from collections.abc import Callable
+from functools import partial
 
 import timm
 import torch
@@ -24,14 +25,28 @@ WAVELETS = ("haar", "ch2.2", "ch3.3")
 Step = Callable[[], object]
 
 
+def random_batch(learner: Learner, resolution: int) -> Batch:
+    """As the loader hands it over for a step at `resolution`, and the same on every call."""
+    count, random, views = learner.config.batch_size, torch.Generator().manual_seed(resolution), {}
+    for side in learner.task.needs(resolution):
+        channels, *sides = learner.model.input_shape(side)
+        pixels = torch.randint(256, (count, *sides, channels), generator=random, dtype=torch.uint8)
+        views[side] = pixels.movedim(-1, 1).to(DEVICE)
+    labels, indices = torch.arange(count) % len(learner.model.classes), torch.arange(count)
+    if not learner.config.model.detector:
+        return Batch(views, labels.to(DEVICE), indices)
+    box = {"boxes": torch.tensor([[0.2, 0.1, 0.7, 0.8]]), "crowd": torch.tensor([False])}
+    targets = [box | {"labels": label[None]} for label in labels]
+    return Batch({side: list(view) for side, view in views.items()}, targets, indices)
+
+
 def ours(resolution: int, batch: int = BATCH, stage: int = 1, **model: object) -> Step:
     """The step that `pacfno train` takes, from a loader's uint8 batch."""
     keys = {f"model.{key}": value for key, value in ({"wavelet": None} | model).items()}
     config = recipes.configure("wavecnet-resnet18", keys | {"batch_size": batch, "stage1.lr": 1e-3, "stage2.epochs": 1})
     learner = Learner(Classifier(config.model, CLASSES), False, config, Context(device=DEVICE))
     learner.begin(plan_stages(config, learner.model.size, 1000)[stage - 1])
-    view = torch.randint(256, (batch, resolution, resolution, 3), dtype=torch.uint8).permute(0, 3, 1, 2).to(DEVICE)
-    return lambda: learner.step(0, Batch({resolution: view}, torch.arange(batch), torch.arange(batch)), resolution)
+    return partial(learner.step, 0, random_batch(learner, resolution), resolution)
 
 
 def plain(model: nn.Module, resolution: int) -> Step:

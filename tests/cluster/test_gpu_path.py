@@ -1,6 +1,6 @@
 """The training step as a GPU takes it, rehearsed on a CPU. The tests marked `cuda` take it on a real one.
 
-`python -m benchmarks gpu` runs those without tests/conftest.py, so they use none of its fixtures.
+`python -m benchmarks gpu` runs those without tests/conftest.py, so they use only tests/cuda_fixtures.py.
 """
 
 import copy
