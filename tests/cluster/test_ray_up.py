@@ -95,7 +95,8 @@ def train(aws):
         job.until(lambda: "InsufficientInstanceCapacity" in job.output, "the report of the refusal", 300)
         job.until(lambda: FALLBACK_TYPE in aws.refused, "a request for the fallback type")
         aws.sold_out = {FALLBACK_TYPE}
-        assert job.finish(SECONDS) == 0
+        job.until(lambda: "Training on" in job.output or "set-up commands failed" in job.output, "the workers", 400)
+        assert "Training on" in job.output and job.finish(SECONDS) == 0
         output = job.output
     assert aws.refused[0] == GPU_TYPE
     assert f"on 4 GPUs ({cuda.NAME}) in bfloat16, compiled" in output

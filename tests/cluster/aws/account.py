@@ -53,7 +53,9 @@ class Account:
     def make_login(self):
         """The user `ubuntu`, with one path to its home on every machine."""
         users = "".join(f"{name}:*:0:0::{self.home}:/bin/bash\n" for name in ("root", "ubuntu"))
-        run("mount", "--bind", put(self.base / "passwd", users + "sshd:*:99:99::/run/sshd:/bin/false\n"), "/etc/passwd")
+        put(self.base / "etc/passwd", users + "sshd:*:99:99::/run/sshd:/bin/false\n")
+        # A mount of the file alone would vanish whenever the machine replaces its own.
+        run("mount", "-t", "overlay", "overlay", "-o", f"lowerdir={self.base}/etc:/etc", "/etc")
         key = self.base / "key"
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
         put(self.home / f".ssh/{KEY}.pem", key.read_text()).chmod(0o600)
