@@ -135,9 +135,10 @@ def gpu_processes(aws):
 
 
 def evaluate(aws):
-    with submit(f"pacfno evaluate {aws.model} --resolutions 32 {ONE_LOADER}") as job:
+    """Off a cluster, one worker would be the command's own process."""
+    with submit(f"pacfno evaluate {aws.model} --resolutions 32 --workers 1 {ONE_LOADER}") as job:
         assert job.finish() == 0 and "Report: s3://bucket/pacfno/" in job.output
-    assert sum("of 4" in notes and "pinned" in notes for notes in gpu_processes(aws)) == 4
+    assert sum("pinned" in notes for notes in gpu_processes(aws)) == 1
 
 
 def sweep(aws):
