@@ -1,4 +1,4 @@
-"""`pacfno train` itself, on local Ray: how soon it takes a step, and its rate from then on."""
+"""`pacfno train` itself: how soon it takes a step, and its rate from then on."""
 
 import statistics
 import subprocess
@@ -40,11 +40,13 @@ def running(*words: str) -> Iterator[Callable[[Callable[[], object]], float]]:
             process.send_signal(SIGINT)
 
 
-def start_up(folder: str) -> tuple[float, float]:
-    with running(*TRAIN, "--out", folder) as when:
-        ours = when(RunFolder(folder).metrics)
+def start_up(folder: str) -> dict[str, float]:
+    seconds = {}
+    for name, workers in (("`pacfno train --workers 1`", "1"), ("`pacfno train`, on 2 workers", "2")):
+        with running(*TRAIN, "--workers", workers, "--out", f"{folder}/{workers}") as when:
+            seconds[name] = when(RunFolder(f"{folder}/{workers}").metrics)
     with running(sys.executable, "-m", "benchmarks.empty_ray_train", f"{folder}/began") as when:
-        return ours, when(Path(folder, "began").exists)
+        return seconds | {"An empty Ray Train script, on 2 workers": when(Path(folder, "began").exists)}
 
 
 def steady_rate(data: str, folder: str, batch: int) -> float:
@@ -59,9 +61,10 @@ def steady_rate(data: str, folder: str, batch: int) -> float:
 def main() -> None:
     open_data("demo")
     with tempfile.TemporaryDirectory() as folder, photo_shards() as shards:
-        ours, empty = zip(*(start_up(f"{folder}/{number}") for number in range(5)), strict=True)
-        heading("Command to first step, 2 workers", "Seconds")
-        for name, times in (("`pacfno train`, the demo", ours), ("An empty Ray Train script", empty)):
+        rounds = [start_up(f"{folder}/{number}") for number in range(3)]
+        heading("The demo, from the command to its first logged step", "Seconds")
+        for name in rounds[0]:
+            times = [own[name] for own in rounds]
             row(name, f"{statistics.median(times):.1f} ({min(times):.1f}–{max(times):.1f})")
         batch = 2 * steps.BATCH
         whole = steady_rate(shards.location, f"{folder}/steady", batch)

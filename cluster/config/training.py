@@ -120,7 +120,7 @@ class Config(Section):
     precision: Precision = "auto"
     """Mixed precision; auto is the fastest type that the hardware has."""
     compile: bool = True
-    """Use torch.compile on a GPU."""
+    """Compile the front, the backbone and the teacher with torch.compile, on a GPU."""
     sync_batchnorm: bool = False
     """Use SyncBatchNorm across GPUs."""
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0
