@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +33,8 @@ class Model(nn.Module):
         super().__init__()
         self.config, self.classes = config.model_copy(update={"size": size}), tuple(classes)
         self.size, self.head = size, head
+        self.white_level: float | None = None  # of the deep images that it was trained on
+        self.trained_on: np.ndarray | None = np.empty(0, np.uint64)  # those files' digests; None if they are not known
 
     def convert(self, config: ModelConfig) -> None:
         """Give the backbone, which is as published, the downsampling of `config`."""

@@ -1,5 +1,6 @@
 """The model file: safetensors, with all that rebuilds the model in its metadata."""
 
+import base64
 import json
 import zlib
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from pydantic import BaseModel, Field, Json, ValidationError
@@ -23,6 +25,7 @@ FORMAT = "pacfno-model"
 FORMAT_VERSION = 2
 CHECKSUM = "crc32"
 MAX_CLASSES = 2**20
+MAX_DIGESTS = 8_000_000  # safetensors allows a header 100 MB
 NEWER_KEYS = ("task",)  # stored only when set, since releases that lack a key refuse a file that has it
 
 
@@ -30,12 +33,14 @@ class Stored(NamedTuple):
     tensors: dict[str, Tensor]
     config: ModelConfig
     classes: tuple[str, ...]
+    white_level: float | None = None
 
 
 class _Metadata(BaseModel):
     format_version: int
     config: Json[ModelConfig]
     classes: Json[Annotated[list[str], Field(min_length=1, max_length=MAX_CLASSES, fail_fast=True)]]
+    white_level: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
 
 def serialise(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
@@ -77,7 +82,20 @@ def to_bytes(model: Model) -> bytes:
         "config": config.model_dump_json(exclude={key for key in NEWER_KEYS if getattr(config, key) is None}),
         "classes": json.dumps(model.classes),
     }
+    if model.white_level:
+        metadata["white_level"] = str(model.white_level)
+    if model.trained_on is not None and len(model.trained_on) <= MAX_DIGESTS:
+        metadata["trained_on"] = base64.b64encode(model.trained_on.astype("<u8").tobytes()).decode()
     return serialise(model.state_dict(), metadata)
+
+
+def trained_on(file: Path) -> np.ndarray | None:
+    """The digests of a model's training files, if it records them."""
+    try:
+        text = _header(file).get("trained_on")
+        return None if text is None else np.frombuffer(base64.b64decode(text, validate=True), "<u8")
+    except ValueError:
+        raise ModelError(f"{file} has invalid metadata (trained_on); copy it again") from None
 
 
 def model_file(path: str | PathLike[str]) -> Path:
@@ -106,7 +124,7 @@ def read(file: Path) -> Stored | None:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise ModelError(f"{file} has invalid metadata ({cause!r:.200}); copy it again, or upgrade pacfno") from None
-    stored = Stored(tensors, described.config, tuple(described.classes))
+    stored = Stored(tensors, described.config, tuple(described.classes), described.white_level)
     _check_shapes(file, stored)
     return stored
 
@@ -142,4 +160,5 @@ def load(path: str | PathLike[str]) -> Model:
         model.load_state_dict(stored.tensors)
     except RuntimeError:
         raise ModelError(f"{file} does not hold the model that it describes; copy it again") from None
+    model.white_level, model.trained_on = stored.white_level, trained_on(file)
     return model.eval()
