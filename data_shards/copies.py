@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,15 +47,18 @@ def of_name(source: str) -> list[str]:
     return [storage.join(home, own) for own in storage.folders(home) if own.rpartition("-")[0] == _name(source)]
 
 
-def hold(shards: ShardSet, holder: str) -> None:
-    """Keep a copy until `release`, or until the file `holder` is deleted. Any other set is never deleted anyway."""
-    if _is_copy(shards):
-        storage.write(_hold_file(shards, holder), os.fsencode(holder))
-
-
-def release(shards: ShardSet, holder: str) -> None:
-    if _is_copy(shards):
-        storage.remove(_hold_file(shards, holder))
+@contextmanager
+def held(shards: ShardSet, holder: str) -> Iterator[None]:
+    """Keep a copy until the block has once run to its end, or the file `holder` is deleted."""
+    is_copy = shards.location.rpartition("/")[0] == storage.absolute(storage.home("shards"))
+    file = storage.join(shards.location, HOLD + hexdigest(holder)[:16])
+    with suppress(DataError):  # a cache that cannot be written to is not pruned from here either
+        if is_copy:
+            storage.write(file, os.fsencode(holder))
+    yield
+    with suppress(DataError):
+        if is_copy:
+            storage.remove(file)
 
 
 def prune(source: str, current: Origin) -> Iterator[str]:
@@ -72,14 +75,6 @@ def prune(source: str, current: Origin) -> Iterator[str]:
 
 def _name(source: str) -> str:
     return "".join(c for c in source.rpartition("/")[2] if c.isascii() and (c.isalnum() or c == "-"))[:40]
-
-
-def _is_copy(shards: ShardSet) -> bool:
-    return shards.location.rpartition("/")[0] == storage.absolute(storage.home("shards"))
-
-
-def _hold_file(shards: ShardSet, holder: str) -> str:
-    return storage.join(shards.location, HOLD + hexdigest(holder)[:16])
 
 
 def _holders(folder: str) -> Iterator[str]:

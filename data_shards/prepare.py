@@ -20,6 +20,8 @@ OUR_FILES = re.compile(r".+-\d{6}\.tar(\.receipt)?|.+\.(index\.npy|sources\.npy|
 
 Announce = Callable[[str], None]
 
+_kinds: dict[str, Kind] = {}  # by a source's fingerprint; a command asks twice, and archives are slow to open
+
 
 def _silent(message: str) -> None:
     pass
@@ -42,6 +44,7 @@ def open_data(
     location = _locate(data)
     if _is_shard_set(location):
         return _told(data, _as_asked(ShardSet(location), options), announce)
+    options = SourceOptions(**options.source_options())  # workers need not import a command's whole configuration
     listing, request = _list(location, options), Request(options, layouts.UNLABELLED if unlabelled else None)
     if (
         was_used
@@ -87,18 +90,21 @@ def shard(
     return _make(source, listing, out, _origin(location, listing, request), request, announce, progress)
 
 
-def data_kind(data: str, options: SourceOptions = NO_OPTIONS) -> Kind:
+def data_kind(data: str) -> Kind:
     """What `open_data` would give, found without sharding anything."""
     location = _locate(data)
     if _is_shard_set(location):
         return ShardSet(location).kind
-    if (listing := _list(location, options)) is None:
+    if (listing := _list(location, NO_OPTIONS)) is None:
         return "images"
-    out = copies.folder_for(location, _origin(location, listing, Request(options)).request)
-    if MANIFEST in storage.sizes(out):
-        return ShardSet(out).kind
-    with listing.opened() as tree:
-        return layouts.KINDS.get(layouts.recognise(tree)[1], "images")
+    files = listing.fingerprint()
+    for folder in copies.of_name(location):
+        if (origin := copies.read_origin(folder)) and origin.files == files and MANIFEST in storage.sizes(folder):
+            return ShardSet(folder).kind
+    if files not in _kinds:
+        with listing.opened() as tree:
+            _kinds[files] = layouts.KINDS.get(layouts.recognise(tree)[1], "images")
+    return _kinds[files]
 
 
 def _locate(data: str) -> str:
@@ -122,9 +128,8 @@ def _is_shard_set(location: str) -> bool:
 
 
 def _as_asked(shards: ShardSet, options: SourceOptions) -> ShardSet:
-    for name, value in options.source_options().items():
-        made_with = shards.manifest.options.get(name)
-        if made_with != value and not (name == "classes" and made_with):  # a file may be named from another folder
+    for name, value in options.recorded().items():
+        if shards.manifest.options.get(name) != value:
             raise DataError(
                 f"{shards.location} is a shard set, made without --{name} {value}; leave that out, or give the source"
             )

@@ -82,7 +82,7 @@ def write_shards(source: Source, folder: str, request: Request, progress: bool =
         skipped=skipped,
         layout=source.layout,
         labels_from=source.labels_from,
-        options=request.options.source_options(),
+        options=request.options.recorded(),
         validation=source.validation,
         unused=source.unused,
         dropped=dropped,
@@ -134,7 +134,7 @@ def _write_items(job: _Job) -> tuple[dict[str, Part], dict[str, str]]:
                 split = "val" if job.hold_out and leaks.held_out(digest, group, job.request.seed) else job.split
                 sample = _sample(item, content, job, job.request.short_side if split == "train" else None)
             except UnknownWhiteLevel as error:  # it concerns the whole set, so --skip_bad is no cure
-                raise DataError(f"{printable(item.name)}: {error}") from None
+                raise UnknownWhiteLevel(f"{printable(item.name)}: {error}") from None
             except TransientError:
                 raise
             except DataError as error:

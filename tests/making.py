@@ -44,7 +44,7 @@ def class_folders(root, colours=COLOURS, **counts):
     for offset, (split, count) in enumerate(counts.items()):
         for name, colour in colours.items():
             for number in range(count):
-                put(root / split / name / f"{number}.jpg", picture(colour, 1000 * offset + number))
+                put(root / split / name / f"{number}.jpg", picture(colour, 1000 * max(offset, split == "val") + number))
     return root
 
 

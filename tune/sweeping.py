@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
@@ -20,9 +20,9 @@ from cluster.distributed.ray.connection import connect, inherited_env
 from cluster.distributed.ray.mailbox import create_mailbox
 from cluster.distributed.signals import graceful_stop
 from cluster.errors import RunError, Stopped
-from cluster.events import OnEvent, notes_to
-from cluster.runs.folder import REPORT, RunFolder
-from cluster.runs.identity import choose_folder, leased, training_identity
+from cluster.events import OnEvent, ignore, notes_to
+from cluster.runs.folder import IDENTITY, REPORT, RunFolder
+from cluster.runs.identity import Identity, began_on, choose_folder, leased, training_identity
 from cluster.runs.models import starting_weights
 from cluster.training.plan import (
     TrainingPlan,
@@ -32,6 +32,8 @@ from cluster.training.plan import (
     plan_training,
     with_absolute_paths,
 )
+from data_shards import copies
+from data_shards.manifest import ShardSet
 from data_shards.prepare import data_kind, open_data
 from pacfno.creation import create_model
 from pacfno.errors import ModelError
@@ -64,10 +66,21 @@ def sweep(recipe: Config, budget: SweepConfig, on_event: OnEvent) -> tuple[RunFo
     weights = _fetch_weights(space)
     own_weights = weights[tuple(space.base[key] for key in WEIGHT_KEYS)]
     check_model(config, own_weights)
-    plan = plan_training(config, open_data(config.data, note), own_weights, note)
-    space = _narrowed(space, plan)
-    identity = training_identity(config, plan.shards.identity, *weights.values(), command="sweep", **space.describe())
-    with leased(choose_folder(config.out, "sweeps", model_name(config), identity), identity, note) as folder:
+
+    def planned(shards: ShardSet, note: Callable[[str], None]) -> tuple[TrainingPlan, Space, Identity, RunFolder]:
+        plan = plan_training(config, shards, own_weights, note)
+        narrowed = _narrowed(space, plan)
+        identity = training_identity(config, shards.identity, *weights.values(), command="sweep", **narrowed.describe())
+        return plan, narrowed, identity, choose_folder(config.out, "sweeps", model_name(config), identity)
+
+    def was_used(shards: ShardSet) -> bool:
+        with suppress(RunError):  # no sweep began on shards that none can be planned on
+            return began_on(planned(shards, notes_to(ignore))[-1], shards)
+        return False
+
+    shards = open_data(config.data, note, config, progress=on_event is not ignore, was_used=was_used)
+    plan, space, identity, chosen = planned(shards, note)
+    with leased(chosen, identity, note) as folder, copies.held(shards, folder / IDENTITY):
 
         def announce(outcome: Outcome) -> None:
             note(report.line(report.cells(outcome, space), space, outcome.cause))

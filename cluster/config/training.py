@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from data_shards.options import SourceOptions
 from pacfno.config import ModelConfig, Section
 
 MAX_RESOLUTION, MAX_RESOLUTIONS, MAX_WORKERS, MAX_BATCH, MAX_EPOCHS = 4096, 32, 4096, 65_536, 100_000
@@ -100,7 +101,7 @@ class LoaderConfig(Section):
     """Size of each node's disk cache of shards on S3, in GB."""
 
 
-class Config(Section):
+class Config(Section, SourceOptions):
     data: str = "demo"
     """A folder of images, a data set as downloaded, a shard set (folder or s3://), or demo."""
     out: str | None = None
@@ -144,7 +145,7 @@ class Config(Section):
 # The data is compared by its content, not by its path.
 OPERATIONAL = (
     "data", "out", "workers", "device", "precision", "compile", "validate_every", "log_every", "retries",
-    "optimizer.accumulate", "checkpoint", "loader",
+    "optimizer.accumulate", "checkpoint", "loader", *SourceOptions.model_fields,
 )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
 from cluster.config.training import BatchSize, Device, LoaderConfig, Precision, Resolutions, Seed, Workers
+from data_shards.options import SourceOptions
 from data_shards.sources.imagenet_c import CORRUPTIONS, SEVERITIES
 from pacfno.config import Interpolation, Section
 from pacfno.errors import suggestion
@@ -29,13 +30,13 @@ def _expanded(names: tuple[str, ...], groups: dict[str, tuple[str, ...]], kind: 
     return expanded
 
 
-class EvaluationConfig(Section):
+class EvaluationConfig(Section, SourceOptions):
     data: str = "demo"
     """A folder of images, a data set as downloaded, a shard set (folder or s3://), or demo."""
     out: str | None = None
     """Output folder, local or s3://; by default under PACFNO_STORAGE."""
     split: Literal["val", "test"] = "val"
-    """The split to score."""
+    """The split to score. Data without splits is scored whole, less what a model was trained on."""
     resolutions: Annotated[Resolutions, Field(min_length=1)] | None = None
     """By default 28, 32, 56, 64, 112, 128 and each model's own; attacks then use only the last."""
     corruptions: tuple[str, ...] = ()
@@ -110,4 +111,5 @@ OPERATIONAL = {
     "device",
     "batch_size",
     "loader",
+    *SourceOptions.model_fields,
 }

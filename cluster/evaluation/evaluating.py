@@ -6,7 +6,7 @@ from functools import partial
 
 from cluster.distributed.job import Job
 from cluster.distributed.launcher import launch, local_placement
-from cluster.evaluation import evaluator
+from cluster.evaluation import evaluator, samples
 from cluster.evaluation.config import EvaluationConfig
 from cluster.evaluation.plan import EvaluationPlan, check_options, open_models, plan_evaluation
 from cluster.evaluation.report import write_report
@@ -15,8 +15,9 @@ from cluster.report.tables import evaluation_tables
 from cluster.runs.folder import IDENTITY, REPORT
 from cluster.runs.identity import leased
 from cluster.runs.results import Result, read_results
+from data_shards import copies
 from data_shards.manifest import MANIFEST
-from data_shards.prepare import data_kind, open_data
+from data_shards.prepare import data_kind
 from pacfno.model import Model
 
 
@@ -24,8 +25,10 @@ def evaluate(models: Mapping[str, Model | str], config: EvaluationConfig, on_eve
     """Measure the named models, as far as the output folder does not hold that yet."""
     opened, note = open_models(models, config), notes_to(on_event)
     check_options(opened, config, data_kind(config.data))
-    plan = plan_evaluation(opened, config, open_data(config.data, note), note)
-    with leased(plan.folder, plan.identity, note) as folder:
+    shards = samples.open_for(opened, config, note, progress=on_event is not ignore)
+    paths = {name: own for name, own in models.items() if isinstance(own, str)}
+    plan = plan_evaluation(opened, config, shards, note, paths)
+    with leased(plan.folder, plan.identity, note) as folder, copies.held(shards, folder / IDENTITY):
         plan = replace(plan, folder=folder)
         if {name for _, name in plan.passes} - set(evaluator.saved_results(plan)["finished"]):
             folder.remove(REPORT)  # it would lack the rows that are about to be added

@@ -30,7 +30,7 @@ def saved_results(plan: EvaluationPlan) -> dict[str, Any]:
         return results.read_results(plan.folder)
     config = plan.config
     return {
-        "data": results.describe_data(plan.shards, config.data, config.split),
+        "data": plan.data,
         "precision": config.precision,
         "seed": config.seed,
         "corruption_source": "published" if plan.published else "generated",

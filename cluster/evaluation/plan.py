@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from cluster.config import keys
 from cluster.distributed.context import Context
 from cluster.errors import RunError
+from cluster.evaluation import samples
 from cluster.evaluation.config import OPERATIONAL, EvaluationConfig
 from cluster.runs.folder import MODEL, RunFolder
 from cluster.runs.identity import Identity, choose_folder, content_digest
 from cluster.runs.models import is_stored, open_model, open_upscalers
+from cluster.runs.results import describe_data
 from cluster.tasks import find_task
 from data_shards import corruptions, storage
 from data_shards.manifest import ShardSet
@@ -38,7 +40,8 @@ class EvaluatedModel(nn.Module):
         if lacking := [wanted for wanted in classes if wanted not in own]:
             raise RunError(
                 f"{name} lacks {len(lacking)} of the data's {len(classes)} classes, such as {lacking[0]!r} (it knows "
-                f"{model.classes[0]!r} and others); give --data whose class folders have its names"
+                f"{model.classes[0]!r} and others); give --data whose classes have its names, or name "
+                "numbered ones with --classes FILE or --classes imagenet"
             )
         self.name, self.model, self.denoise = name, model, denoise or nn.Identity()
         self.task = find_task(model.config)
@@ -63,6 +66,7 @@ class EvaluationPlan:
     published: ShardSet | None  # where the corruptions are read from, if they are not made
     models: list[EvaluatedModel]
     source: EvaluatedModel | None  # of transferred attacks
+    data: dict[str, Any]  # as the results describe it
 
     @property
     def has_clean(self) -> bool:
@@ -108,9 +112,13 @@ def check_options(models: Mapping[str, Model], config: EvaluationConfig, kind: s
 
 
 def plan_evaluation(
-    models: Mapping[str, Model], config: EvaluationConfig, shards: ShardSet, note: Callable[[str], None]
+    models: Mapping[str, Model],
+    config: EvaluationConfig,
+    shards: ShardSet,
+    note: Callable[[str], None],
+    paths: Mapping[str, str] = {},
 ) -> EvaluationPlan:
-    """Writes nothing."""
+    """Writes nothing. `paths` are where the models were read from."""
     published = open_data(config.imagenet_c, note) if config.imagenet_c else None
     if shards.manifest.cropped:  # the data is ImageNet-C itself, which has no clean images
         published = shards
@@ -118,8 +126,6 @@ def plan_evaluation(
         config = config.model_copy(update={"corruptions": config.corruptions or present})
         if config.attacks:
             raise RunError("attacks need clean images; give those as --data, and ImageNet-C as --imagenet_c")
-    else:
-        shards.check_sizes(config.split)
     if published:
         _check_published(published, shards, config)
     elif config.corruptions:
@@ -131,6 +137,8 @@ def plan_evaluation(
         source = EvaluatedModel(
             short_names([config.attack_source])[0], open_model(config.attack_source), shards.classes, None
         )
+    shards, scored, left_out = samples.choose(shards, models, paths, config, note)
+    described = describe_data(shards, config.data, scored) | {"trained_images": left_out}
     values = {
         "command": "evaluate",
         "data": shards.identity,
@@ -141,7 +149,7 @@ def plan_evaluation(
     }
     identity = Identity(values, keys.values_of(EvaluationConfig()))
     folder = choose_folder(config.out, "evaluations", wrapped[0].name, identity)
-    return EvaluationPlan(config, identity, folder, shards, published, wrapped, source)
+    return EvaluationPlan(config, identity, folder, shards, published, wrapped, source, described)
 
 
 def short_names(models: Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@ import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
+from copy import copy, deepcopy
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,8 @@ def predict(model: Model, images: Any, config: PredictionConfig) -> list[Record]
     sources = list(list_sources(images, task))
     context = Context(device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     model, size = _for_inference(model, context.device), task.eval_batch_sizes[context.device.type]
+    model = copy(model)
+    model.white_level = config.white_level or model.white_level
     with ThreadPoolExecutor(usable_cores()) as pool, cudnn_settings(), torch.no_grad():
         groups = (sources[first : first + size] for first in range(0, len(sources), size))
         records = [record for group in groups for record in _predict_batch(model, group, config, context, pool)]
@@ -73,7 +75,7 @@ def _draw(model: Model, sources: Sequence[Source], records: Sequence[Record], fo
     for source, record in zip(sources, records, strict=True):
         if "error" not in record:
             name, file = next(name for name in _names(str(source.name)) if name not in taken), io.BytesIO()
-            find_task(model.config).draw(source.content(), record["predictions"]).save(file, "JPEG", quality=92)
+            find_task(model.config).draw(source.content(), record["predictions"], model).save(file, "JPEG", quality=92)
             taken.add(name)
             record["drawn"] = storage.join(folder, name)
             storage.write(record["drawn"], file.getvalue())

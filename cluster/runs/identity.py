@@ -18,6 +18,7 @@ from cluster.runs.folder import CHECKPOINTS, IDENTITY, MODEL, OUTPUTS, RESULTS, 
 from cluster.runs.lease import hold_lease
 from data_shards import storage
 from data_shards.errors import MissingFile
+from data_shards.manifest import ShardSet
 from pacfno.pretrained import Weights
 
 WEIGHTS = "starting_weights"  # a digest of the content that these keys name:
@@ -87,7 +88,7 @@ def _stored_folder(parent: str, name: str, identity: Identity) -> str:
     own = f"{name}-{identity.digest()}"
     present = [other for other in storage.folders(parent) if re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{8}}", other)]
     for other in [] if own in present else present:
-        stored = _stored_identity(RunFolder(storage.join(parent, other)))
+        stored = stored_identity(RunFolder(storage.join(parent, other)))
         if stored and not identity.changes(stored):
             return storage.join(parent, other)
     return storage.join(parent, own)
@@ -103,6 +104,12 @@ def leased(folder: RunFolder, identity: Identity, note: Callable[[str], None]) -
         yield folder
 
 
+def began_on(folder: RunFolder, shards: ShardSet) -> bool:
+    """Whether the folder holds work that was done on these shards."""
+    has_work = folder.checkpoints() or {MODEL, STUDY} & set(storage.sizes(folder.location))
+    return bool(has_work) and (stored_identity(folder) or {}).get("data") == shards.identity
+
+
 def claim(folder: RunFolder, identity: Identity) -> None:
     _check_claim(folder, identity)
     folder.write(IDENTITY, json.dumps(identity.values, indent=1))
@@ -110,7 +117,7 @@ def claim(folder: RunFolder, identity: Identity) -> None:
 
 def _check_claim(folder: RunFolder, identity: Identity) -> None:
     """Refuse a folder that holds another's work. An attempt that left nothing of worth does not count."""
-    present, stored = set(storage.sizes(folder.location)), _stored_identity(folder)
+    present, stored = set(storage.sizes(folder.location)), stored_identity(folder)
     present |= {CHECKPOINTS} if folder.checkpoints() else set()
     present |= {TRIALS} if identity.values["command"] == "sweep" and storage.folders(folder / TRIALS) else set()
     if not stored:
@@ -125,7 +132,7 @@ def _check_claim(folder: RunFolder, identity: Identity) -> None:
         raise RunError(f"{folder.location} holds another run ({listed}); restore those values, or choose another --out")
 
 
-def _stored_identity(folder: RunFolder) -> dict[str, Any] | None:
+def stored_identity(folder: RunFolder) -> dict[str, Any] | None:
     try:
         stored = json.loads(storage.read(folder / IDENTITY))
     except (MissingFile, ValueError):

@@ -30,13 +30,13 @@ def open_model(name: str) -> Model:
             return resize_baseline(name)
         except ModelError as error:
             raise ModelError(f"there is no run folder {name} here, and as a backbone's name: {error}") from None
-    with _local_copy(name) as path:
+    with local_copy(name) as path:
         return saving.load(path)
 
 
 def starting_weights(config: ModelConfig) -> Weights | None:
     if isinstance(config.pretrained, str):
-        with _local_copy(config.pretrained) as path:
+        with local_copy(config.pretrained) as path:
             weights = fetch_weights(config.model_copy(update={"pretrained": str(path)}))
     else:
         weights = fetch_weights(config)
@@ -51,7 +51,7 @@ def open_upscalers(names: Sequence[str]) -> dict[int, nn.Module]:
 
 
 @contextmanager
-def _local_copy(name: str) -> Iterator[Path]:
+def local_copy(name: str) -> Iterator[Path]:
     location = storage.absolute(name)
     if storage.is_remote(location) and not location.endswith(FILE_SUFFIXES):
         location = storage.join(location, MODEL)

@@ -105,7 +105,7 @@ class Task(ABC):
         """From the output for one input."""
 
     @staticmethod
-    def draw(content: bytes, predictions: list[Prediction]) -> Image:
+    def draw(content: bytes, predictions: list[Prediction], model: Model) -> Image:
         """The file's picture with its predictions on it, if `draws_predictions`."""
         raise NotImplementedError
 

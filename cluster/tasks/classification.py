@@ -64,7 +64,7 @@ class Classification(Task):
     @staticmethod
     def read(content: bytes, name: str, model: Model) -> Input:
         """A large image is cropped as in evaluation. A small one keeps its resolution."""
-        picture, size = Picture(content), model.size
+        picture, size = Picture(content, model.white_level, strict=True), model.size
         shortest, image = min(picture.height, picture.width), decoded_for(picture, size)
         large = shortest > size / CROP_FRACTION
         return Input(centre_view(image, size) if large else centre_crop(image, min(shortest, size)))
@@ -90,7 +90,7 @@ class Classification(Task):
 
 
 def labels(batch: Batch, classes: Sequence[str]) -> list[str]:
-    return [classes[label] for label in batch.targets.tolist()]
+    return [classes[label] if classes else "" for label in batch.targets.tolist()]
 
 
 class Accuracy:

@@ -60,7 +60,7 @@ class Detection(Task):
 
     @staticmethod
     def read(content: bytes, name: str, model: Model) -> Input:
-        picture = Picture(content)
+        picture = Picture(content, model.white_level, strict=True)
         (view,) = detection_views(decoded_for(picture, model.size), [model.size])
         return Input(view, (picture.width, picture.height))
 
@@ -75,10 +75,10 @@ class Detection(Task):
         ]
 
     @staticmethod
-    def draw(content: bytes, predictions: list[Prediction]) -> Image:
+    def draw(content: bytes, predictions: list[Prediction], model: Model) -> Image:
         boxes, names = torch.tensor([own["box"] for own in predictions]), [own["name"] for own in predictions]
         scores = [f"{own['probability']:.0%}" for own in predictions]
-        return with_boxes(as_tensor(Picture(content).pixels()), boxes, names, scores)
+        return with_boxes(as_tensor(Picture(content, model.white_level).pixels()), boxes, names, scores)
 
     @staticmethod
     def contact_sheet(batch: Batch, classes: Sequence[str], resolutions: Sequence[int]) -> "Figure":

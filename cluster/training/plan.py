@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from cluster.config import keys
@@ -12,12 +13,15 @@ from cluster.distributed.context import Context
 from cluster.errors import RunError
 from cluster.runs.folder import RunFolder
 from cluster.runs.identity import Identity, choose_folder, training_identity
+from cluster.runs.trained import inherited_digests
 from cluster.tasks import find_task
 from cluster.training.optimizer import peak_rates
 from cluster.training.schedule import Stage, all_resolutions, plan_stages
 from data_shards import storage
+from data_shards.leaks import VALIDATION_SHARE
 from data_shards.manifest import ShardSet
 from data_shards.order import hold_out
+from data_shards.sources.class_names import IMAGENET
 from pacfno.pretrained import Start, Weights, start_model
 
 MAX_VALIDATIONS = 10_000
@@ -35,6 +39,7 @@ class TrainingPlan:
     stages: tuple[Stage, ...]
     validate_at: frozenset[int]  # numbers of steps taken
     new_head: bool
+    inherited: np.ndarray  # the digests of what the starting weights were trained on
 
     @property
     def steps(self) -> int:
@@ -57,6 +62,8 @@ def with_absolute_paths(config: Config) -> Config:
     paths: dict[str, Any] = {} if config.data == "demo" else {"data": storage.absolute(config.data)}
     if isinstance(config.model.pretrained, str):
         paths["model.pretrained"] = storage.absolute(config.model.pretrained)
+    if config.classes not in (None, IMAGENET):
+        paths["classes"] = storage.absolute(str(config.classes))
     paths["model.sr"] = [storage.absolute(file) for file in config.model.sr]
     return keys.build(Config, keys.values_of(config) | paths)
 
@@ -89,6 +96,11 @@ def plan_training(
     """Raises on the mistakes that depend on the data. Writes nothing."""
     config, identity = requested, training_identity(requested, shards.identity, weights)
     folder = choose_folder(config.out, "runs", model_name(config), identity)
+    if list(shards.manifest.splits) == ["train"] and shards.classes and not config.holdout:
+        if "group_column" in shards.manifest.options:
+            raise RunError(f"no group of {config.data} fell to validation; add more groups, or a split column")
+        note("No image fell to validation, so this run holds out a part of each class.")
+        config = config.model_copy(update={"holdout": VALIDATION_SHARE})
     count = _training_count(config, shards)
     if count < config.batch_size:
         note(f"There are only {count} training images, so a batch is {count}, not {config.batch_size}.")
@@ -104,7 +116,17 @@ def plan_training(
     _check_rates(start, config, stages)
     resolutions, validate_at = all_resolutions(config, size), _validation_steps(config, stages)
     return TrainingPlan(
-        config, requested, identity, shards, folder, weights, resolutions, stages, validate_at, start.new_head
+        config,
+        requested,
+        identity,
+        shards,
+        folder,
+        weights,
+        resolutions,
+        stages,
+        validate_at,
+        start.new_head,
+        inherited_digests(config),
     )
 
 
@@ -115,6 +137,8 @@ def _build(config: Config, classes: tuple[str, ...], weights: Weights | None) ->
 
 def _training_count(config: Config, shards: ShardSet) -> int:
     """How many images are trained on. Refuses data that cannot be."""
+    if not shards.classes:
+        raise RunError(f"{config.data} has no labels; give data with a class for each image")
     if len(shards.classes) < find_task(config.model).min_classes:
         raise RunError(
             f"{config.data} has one class, {shards.classes[0]}; a classifier needs a folder for each of two or more"

@@ -24,7 +24,9 @@ def write_report(plan: TrainingPlan, results: dict[str, Any], model: Model) -> N
         tables.training_table(results),
         tables.clean_table(results),
         charts.training_curves(plan.folder.metrics(), results["rows"][0]),
-        *sample_figures(plan.shards, "val", plan.resolutions, {name: model}),
+        *sample_figures(
+            plan.shards, "val" if "val" in plan.shards.manifest.splits else "train", plan.resolutions, {name: model}
+        ),
         tables.Table(
             "Configuration", ["key", "value"], [[key, str(value)] for key, value in config.items() if key != "out"]
         ),

@@ -6,10 +6,10 @@ from functools import partial
 from cluster.config.training import Config
 from cluster.distributed.job import Job
 from cluster.distributed.launcher import launch, local_placement
-from cluster.events import OnEvent, notes_to
+from cluster.events import OnEvent, ignore, notes_to
 from cluster.report.tables import training_table
 from cluster.runs.folder import IDENTITY, MODEL, REPORT
-from cluster.runs.identity import leased
+from cluster.runs.identity import began_on, choose_folder, leased, training_identity
 from cluster.runs.models import open_model, starting_weights
 from cluster.runs.results import Result, read_results
 from cluster.training import trainer
@@ -21,7 +21,8 @@ from cluster.training.plan import (
     plan_training,
     with_absolute_paths,
 )
-from data_shards.manifest import MANIFEST
+from data_shards import copies
+from data_shards.manifest import MANIFEST, ShardSet
 from data_shards.prepare import data_kind, open_data
 from pacfno.errors import DamagedFile
 
@@ -33,8 +34,14 @@ def train(config: Config, on_event: OnEvent) -> Result:
     local_placement(config.workers, config.device, config.batch_size)
     weights = starting_weights(config.model)
     check_model(config, weights)
-    plan = plan_training(config, open_data(config.data, note), weights, note)
-    with leased(plan.folder, plan.identity, note) as folder:
+
+    def was_used(shards: ShardSet) -> bool:
+        identity = training_identity(config, shards.identity, weights)
+        return began_on(choose_folder(config.out, "runs", model_name(config), identity), shards)
+
+    shards = open_data(config.data, note, config, progress=on_event is not ignore, was_used=was_used)
+    plan = plan_training(config, shards, weights, note)
+    with leased(plan.folder, plan.identity, note) as folder, copies.held(shards, folder / IDENTITY):
         plan = replace(plan, folder=folder)
         if is_finished(plan, on_event):
             note("This run is finished, so there is nothing to train.")

@@ -13,6 +13,7 @@ from cluster.distributed.context import Context, cudnn_settings
 from cluster.errors import RunError, Stopped
 from cluster.runs import results
 from cluster.runs.folder import CONFIG, MODEL, REPORT, RESULTS, RESULTS_CSV
+from cluster.runs.trained import training_digests
 from cluster.tasks import find_task
 from cluster.training import checkpoint
 from cluster.training.learner import Learner
@@ -242,4 +243,7 @@ class Trainer:
             "validations": self.validations,
         }
         results.write_results(plan.folder, summary)
-        plan.folder.write(MODEL, saving.to_bytes(self.learner.result))
+        model = self.learner.result
+        model.white_level = plan.shards.manifest.options.get("white_level")
+        model.trained_on = training_digests(plan.shards, self.config.holdout, plan.inherited)
+        plan.folder.write(MODEL, saving.to_bytes(model))

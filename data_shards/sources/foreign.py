@@ -82,7 +82,7 @@ def index_shards(tree: Tree, out: str, request: Request, progress: bool) -> Shar
         skipped=skipped,
         layout=LAYOUT,
         labels_from=tuple(lists),
-        options=request.options.source_options(),
+        options=request.options.recorded(),
         validation=validation,
         unused=tuple(checks.unused(tree, paths + lists)),
         dropped=dropped,

@@ -65,11 +65,15 @@ def test_copies_of_a_changed_source_go_unless_a_run_holds_them(tmp_path):
         made.append(prepare.open_data(str(download(root, f"val/a/{len(made)}.jpg")), said.append))
         return [Path(own.location).exists() for own in made]
 
+    def interrupted(copy, holder):
+        with pytest.raises(KeyboardInterrupt), copies.held(copy, str(put(holder, "{}"))):
+            raise KeyboardInterrupt
+
     changed()
-    copies.hold(made[0], str(first := put(tmp_path / "first/identity.json", "{}")))
+    interrupted(made[0], first := tmp_path / "first/identity.json")
     assert changed() == [True, True] and f"to finish {first.parent}" in said[-1]
-    copies.hold(made[1], str(second := put(tmp_path / "second/identity.json", "{}")))
-    assert changed() == [True, True, True]
-    copies.release(made[0], str(first))
+    interrupted(made[1], second := tmp_path / "second/identity.json")
+    with copies.held(made[0], str(first)):
+        assert changed() == [True, True, True]
     second.unlink()
     assert changed() == [False, False, False, True] and survey.verify(other) == 1

@@ -1,0 +1,58 @@
+"""What a model was trained on: by its own record or, where it has none, by its run folder."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from cluster.config.training import Config
+from cluster.config.yaml_files import read_yaml
+from cluster.errors import RunError
+from cluster.runs.folder import CONFIG, MODEL, RunFolder
+from cluster.runs.identity import stored_identity
+from cluster.runs.models import local_copy
+from data_shards import storage
+from data_shards.errors import DataError
+from data_shards.manifest import ShardSet
+from data_shards.order import hold_out
+from pacfno import saving
+
+
+class RunData(NamedTuple):
+    location: str | None  # what the run was given as --data
+    shards: ShardSet | None  # if they can still be found
+
+
+def inherited_digests(config: Config) -> np.ndarray:
+    """Of the images that the run named by `model.pretrained` was trained on."""
+    found = None
+    if isinstance(config.model.pretrained, str):
+        with local_copy(config.model.pretrained) as path:
+            found = saving.trained_on(saving.model_file(path))
+    return np.empty(0, np.uint64) if found is None else found
+
+
+def training_digests(shards: ShardSet, holdout: float, inherited: np.ndarray) -> np.ndarray | None:
+    """None for a set in format 1 or 2."""
+    if (sources := shards.sources("train")) is None:
+        return None
+    used = ~hold_out(shards.index("train")["label"], holdout) if holdout else slice(None)
+    return np.union1d(sources["digest"][used], inherited)
+
+
+def run_folder(model: str) -> RunFolder:
+    return RunFolder(storage.absolute(model).removesuffix(f"/{MODEL}"))
+
+
+def run_data(folder: RunFolder, evaluated: ShardSet) -> RunData:
+    """The set that identity.json names may be the one at hand, the run's own, or a cached copy."""
+    identity, location = (stored_identity(folder) or {}).get("data"), None
+    for name in (CONFIG, "best.yaml"):
+        with suppress(DataError, RunError):
+            location = location or str(read_yaml(folder / name).get("data", "")) or None
+    cache = storage.home("shards")
+    for place in [evaluated.location, location, *(storage.join(cache, own) for own in storage.folders(cache))]:
+        with suppress(DataError):
+            if identity and place and (shards := ShardSet(place)).identity == identity:
+                return RunData(location, shards)
+    return RunData(location, None)
