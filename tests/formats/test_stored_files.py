@@ -12,8 +12,10 @@ import pacfno
 from cluster.errors import RunError
 from cluster.training import checkpoint as checkpoints
 from data_shards import ShardLoader, survey
+from data_shards.images import Picture
 from data_shards.manifest import ShardSet
 from pacfno.saving import serialise
+from tests.data_shards.test_writer import stored
 from tests.making import TINY, put, tiny_run
 
 PROBE = torch.linspace(0, 1, 192).view(1, 3, 8, 8)
@@ -82,3 +84,18 @@ def test_the_same_command_finds_a_run_under_the_name_that_an_earlier_release_gav
     (folder / "model.safetensors").unlink()
     assert pacfno.train("demo", **TINY | expected["keys"] | {"data": "shards", "workers": 1}).folder == str(folder)
     assert pacfno.load(folder)(PROBE)[0].tolist() == pytest.approx(expected["logits"], abs=1e-2)
+
+
+def test_version_3_shards_and_a_models_record_of_them_open_whole(tmp_path, monkeypatch):
+    expected, shards = unpacked("v3.zip", tmp_path, monkeypatch), ShardSet("shards")
+    assert (shards.identity, survey.verify(shards), list(shards.names("val"))) == (
+        expected["identity"],
+        30,
+        expected["names"],
+    )
+    assert shards.sources("val")["digest"].tolist() == expected["digests"]
+    assert [Picture(image).pixels().sum() for _, image in stored(shards, "val")] == expected["sums"]
+    assert next(ShardLoader(shards, "val", 30, [8]).epoch()).targets.tolist() == expected["labels"]
+    assert next(ShardLoader("unlabelled", "train", 10, [8]).epoch()).targets.tolist() == [-1] * 10
+    model = pacfno.load("model.safetensors")
+    assert model.white_level == 4095 and set(model.trained_on) == set(shards.sources("train")["digest"])
