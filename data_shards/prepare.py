@@ -103,7 +103,7 @@ def data_kind(data: str) -> Kind:
             return ShardSet(folder).kind
     if files not in _kinds:
         with listing.opened() as tree:
-            _kinds[files] = layouts.KINDS.get(layouts.recognise(tree)[1], "images")
+            _kinds[files] = layouts.kind_of(tree)
     return _kinds[files]
 
 

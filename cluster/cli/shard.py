@@ -11,6 +11,7 @@ from cluster.errors import plain_errors
 from cluster.report import console
 from data_shards import prepare
 from data_shards.options import SourceOptions
+from data_shards.sources import foreign
 from data_shards.sources.layouts import LAYOUTS
 from pacfno.config import Section
 
@@ -31,7 +32,9 @@ def main(argv: list[str]) -> None:
             "source", metavar="SOURCE", help="a data set's folder or archive as downloaded, or demo; never changed"
         )
         parser.add_argument("out", metavar="OUT", help="a new folder, local or s3://")
-        parser.add_argument("--layout", choices=LAYOUTS, help="needed only where two fit, or for unlabelled images")
+        parser.add_argument(
+            "--layout", choices=[*LAYOUTS, foreign.LAYOUT], help="needed only where two fit, or for unlabelled images"
+        )
         named, values = parser.parse(argv)
         options = keys.build(Options, values)
         shards = prepare.shard(

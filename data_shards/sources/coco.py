@@ -72,7 +72,7 @@ def read(tree: Tree, options: SourceOptions) -> Source:
         )
     classes = _classes([instances for _, instances in found.values()])
     splits = {split: _scenes(tree, finder, split, *own, classes) for split, own in found.items()}
-    return Source(classes, splits, "boxes", declared=True)
+    return Source(classes, splits, declared=True)
 
 
 def _parsed(tree: Tree, path: str) -> Instances:

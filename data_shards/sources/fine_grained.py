@@ -22,7 +22,7 @@ MARKERS = {
 Listed = tuple[str, list[tuple[str, str]]]  # a label file, and the (image, class name) pairs that it lists
 
 
-def fits(tree: Tree, layout: str) -> bool:
+def fits(layout: str, tree: Tree) -> bool:
     root = tree.root(MARKERS[layout])
     return root is not None and (layout != "cub" or f"{root}images.txt" in tree)
 

@@ -69,8 +69,7 @@ def read_meshes(tree: Tree, options: SourceOptions) -> Source:
     voxels.library()
     if not has_meshes(tree):
         raise DataError(f"there are no meshes in {tree.location}; it should hold files like chair/train/chair_0001.off")
-    source = _source(tree, places(tree.ending(voxels.SUFFIXES), tree))
-    return Source(source.classes, source.splits, "voxels")
+    return _source(tree, places(tree.ending(voxels.SUFFIXES), tree))
 
 
 def read_unlabelled(tree: Tree, options: SourceOptions) -> Source:

@@ -17,6 +17,10 @@ ARCHIVES = (f"{TRAIN}.tar", f"{VAL}.tar", f"{DEVKIT}.tar.gz")
 MARKERS = (*ARCHIVES, DEVKIT, SOLUTION, MAPPING, KAGGLE_IMAGES)
 
 
+def fits(tree: Tree) -> bool:
+    return tree.root((*MARKERS, TRAIN, VAL)) is not None
+
+
 def unpacked(tree: Tree) -> Tree:
     """With the official archives open, and the tar for each class that is in the first."""
     root = tree.root(MARKERS) or ""

@@ -33,7 +33,13 @@ class _Facts:
     unused: list[str] = field(default_factory=list)
 
 
-def read(tree: Tree, options: SourceOptions) -> Source | None:
+def read(tree: Tree, options: SourceOptions) -> Source:
+    if source := by_tables(tree, options):
+        return source
+    raise DataError(f"no CSV or TSV file in {tree.location} labels its images; add one, or check --image_column")
+
+
+def by_tables(tree: Tree, options: SourceOptions) -> Source | None:
     """None if no table says anything of the images."""
     paths = [path for path in tree.ending(SUFFIXES) if NOT_LABELS.isdisjoint(words(stem(path)))]
     if not paths or not tree.images:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,27 +31,33 @@ UNLABELLED = "unlabelled"
 MOST_NESTED = 3  # archives within archives
 
 
-def _table(tree: Tree, options: SourceOptions) -> Source:
-    if source := labelled.read(tree, options):
-        return source
-    raise DataError(
-        f"no CSV or TSV file in {tree.location} labels its images; add one, or leave out the options for it"
-    )
+class Layout(NamedTuple):
+    read: Callable[[Tree, SourceOptions], Source]
+    fits: Callable[[Tree], object] = lambda tree: False  # by marker files
+    kind: Kind = "images"
 
 
-READERS: dict[str, Callable[[Tree, SourceOptions], Source]] = {
-    "folders": folders.read,
-    labelled.LAYOUT: _table,
-    "parquet": lambda tree, options: import_module("data_shards.sources.parquet").read(tree, options),  # slow to import
-    "imagenet": imagenet.read,
-    "imagenet-c": imagenet_c.read,
-    **{name: getattr(fine_grained, name) for name in fine_grained.MARKERS},
-    "modelnet": folders.read_meshes,
-    "coco": coco.read,
-    UNLABELLED: folders.read_unlabelled,
+def _parquet(tree: Tree, options: SourceOptions) -> Source:
+    from data_shards.sources import parquet  # slow to import
+
+    return parquet.read(tree, options)
+
+
+LAYOUTS = {
+    "folders": Layout(folders.read),
+    labelled.LAYOUT: Layout(labelled.read),
+    "parquet": Layout(_parquet, lambda tree: _bulk(tree, (".parquet",))),
+    "imagenet": Layout(imagenet.read, imagenet.fits),
+    "imagenet-c": Layout(imagenet_c.read, imagenet_c.fits),
+    **{name: Layout(getattr(fine_grained, name), partial(fine_grained.fits, name)) for name in fine_grained.MARKERS},
+    "modelnet": Layout(folders.read_meshes, folders.has_meshes, "voxels"),
+    "coco": Layout(coco.read, coco.annotation_files, "boxes"),
+    UNLABELLED: Layout(folders.read_unlabelled),
 }
-LAYOUTS = (*READERS, foreign.LAYOUT)
-KINDS: dict[str | None, Kind] = {"modelnet": "voxels", "coco": "boxes"}
+
+
+def kind_of(tree: Tree) -> Kind:
+    return LAYOUTS[name].kind if (name := recognise(tree)[1] or "") in LAYOUTS else "images"
 
 
 def recognise(tree: Tree, layout: str | None = None) -> tuple[Tree, str | None]:
@@ -64,7 +71,7 @@ def recognise(tree: Tree, layout: str | None = None) -> tuple[Tree, str | None]:
         if layout == foreign.LAYOUT or (not layout and not depth and foreign.fits(tree)):
             return tree, foreign.LAYOUT
         tree = tree.unpacked(packed)
-    fitting = [layout] if layout else _marked(tree)
+    fitting = [layout] if layout else [name for name, own in LAYOUTS.items() if own.fits(tree)]
     if len(fitting) > 1:
         raise DataError(
             f"{tree.location} fits the layouts {' and '.join(fitting)}; choose with `pacfno shard SOURCE OUT "
@@ -78,7 +85,8 @@ def read(tree: Tree, layout: str | None, options: SourceOptions) -> Source:
     if layout is None and (options.image_column or options.label_column or options.group_column):
         layout = labelled.LAYOUT
     check_options(layout, options)
-    source = READERS[layout](tree, options) if layout else labelled.read(tree, options) or _by_folders(tree, options)
+    source = LAYOUTS[layout].read(tree, options) if layout else _unmarked(tree, options)
+    source = replace(source, kind=LAYOUTS[layout or "folders"].kind)
     source = _named(source, options.classes) if options.classes else source
     if source.kind != "boxes" and source.classes:
         labels = {split: np.array([item.label for item in items]) for split, items in source.splits.items()}
@@ -100,7 +108,9 @@ def check_options(layout: str | None, options: SourceOptions) -> None:
         raise DataError(f"--{given[0]} is for a label table or parquet, and the layout is {layout}; leave it out")
 
 
-def _by_folders(tree: Tree, options: SourceOptions) -> Source:
+def _unmarked(tree: Tree, options: SourceOptions) -> Source:
+    if source := labelled.by_tables(tree, options):
+        return source
     checks.check_label_files(tree)
     return folders.read(tree, options)
 
@@ -119,15 +129,3 @@ def _bulk(tree: Tree, suffixes: tuple[str, ...]) -> list[str]:
     loose = [*tree.images, *tree.ending(voxels.SUFFIXES)] if paths else []
     size, loose_size = (sum(tree.files[path].size for path in own) for own in (paths, loose))
     return paths if size > 4 * loose_size and len(loose) < 100 else []
-
-
-def _marked(tree: Tree) -> list[str]:
-    tests = {
-        "imagenet": tree.root(imagenet.MARKERS) is not None or tree.root((imagenet.TRAIN, imagenet.VAL)) is not None,
-        **{name: fine_grained.fits(tree, name) for name in fine_grained.MARKERS},
-        "imagenet-c": imagenet_c.fits(tree),
-        "modelnet": folders.has_meshes(tree),
-        "coco": coco.annotation_files(tree),
-        "parquet": _bulk(tree, (".parquet",)),
-    }
-    return [name for name, fits in tests.items() if fits]

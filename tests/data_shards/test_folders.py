@@ -7,6 +7,7 @@ from data_shards import DataError, prepare
 from data_shards.options import SourceOptions
 from data_shards.sources import layouts
 from data_shards.sources.archives import File
+from data_shards.sources.source import Source
 from data_shards.sources.tree import Tree
 from tests.data_shards.downloads import download, labels, sharded, summary
 from tests.making import put
@@ -77,6 +78,17 @@ def test_what_cannot_be_right_is_refused_in_one_line(tmp_path, patterns, files, 
 def test_the_layout_can_be_insisted_on(tmp_path):
     root = folders(tmp_path, "{a,b}", {"a/1.txt": "0 0.5 0.5 0.25 1\n"})
     assert summary(sharded(root, "folders")) == "all: a b"
+
+
+def test_a_new_layout_is_one_line_and_is_checked_like_the_rest(tmp_path, monkeypatch):
+    def read(tree, options):
+        items = [tree.item(path, int(path.startswith("dog."))) for path in tree.images if path.count(".") == 2]
+        return Source(("cat", "dog"), {"train": items})
+
+    monkeypatch.setitem(layouts.LAYOUTS, "prefixes", layouts.Layout(read, lambda tree: "cat.0.jpg" in tree))
+    shards = sharded(download(tmp_path, "cat.0.jpg dog.0.jpg banner.jpg"))
+    assert (summary(shards), shards.manifest.layout) == ("all: cat dog", "prefixes")
+    assert "banner.jpg" in shards.manifest.unused[0]
 
 
 def test_the_account_names_all_that_was_not_read(tmp_path):
