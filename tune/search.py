@@ -104,9 +104,9 @@ class Search(Searcher):
         self.study.set_user_attr("seconds", time.monotonic() - self.began)
         self.journal.save()
 
-    def save(self, checkpoint_path: str) -> None:
-        """The journal is the record; Tune's pickle of this object would never be read."""
-        raise NotImplementedError
+    def __getstate__(self) -> dict[str, Any]:
+        """The journal is the record. Tune pickles this object all the same, and that copy is never read."""
+        return {}
 
 
 class Pruner(ASHAScheduler):
