@@ -10,11 +10,12 @@ from data_shards.errors import DataError
 from data_shards.images import SUFFIXES as IMAGE_SUFFIXES
 from data_shards.manifest import MOST_CLASSES
 from data_shards.sources import archives
-from data_shards.sources.source import counted, folder_of, printable, some, stem, suffix
-from data_shards.sources.splits import SPLIT_WORDS, is_structural
+from data_shards.sources.source import Source, counted, folder_of, printable, some, stem, suffix
+from data_shards.sources.splits import SPLIT_WORDS, is_generic, is_structural
 from data_shards.sources.tree import Tree
 
 MOST_LINES = 200
+TABLES = (".csv", ".tsv")
 FILES_NAMED = 6  # in one folder; more are counted
 BY_FOLDERS = "or, if the folders are the classes, run `pacfno shard SOURCE OUT --layout folders`"
 AS_COCO = "export them as COCO's JSON"
@@ -31,16 +32,51 @@ SIDECARS = {
 }
 
 
+def check_names(classes: Sequence[str], tree: Tree) -> None:
+    like_splits = [name for name in classes if name.lower() in SPLIT_WORDS]
+    if odd := list(filter(is_structural, classes)) or like_splits * (len(like_splits) > 1):
+        raise DataError(
+            f"{tree.location} would have classes named like parts of a data set: {some(odd)}; give the folder that "
+            f"holds the class folders, or rename what really is a class, or {table_cure(tree)}"
+        )
+
+
+def table_cure(tree: Tree) -> str:
+    """For images whose folders give no labels. It names a table that might have."""
+    if not (unread := _unread_label_files(tree)):
+        return "add a CSV file of images and labels"
+    if suffix(unread[0]) in TABLES:
+        return f"mend {printable(unread[0])}, in which no labels for them were found"
+    return f"save the labels as a CSV file, since {printable(unread[0])} is not read"
+
+
+def check_class_folders(source: Source, tree: Tree) -> None:
+    """Refuse folders that were taken for classes only because nothing else fitted."""
+    if _unread_label_files(tree) and (len(source.classes) == 1 or any(map(is_generic, source.classes))):
+        raise DataError(
+            f"the folders of {tree.location} do not look like classes: {some(source.classes)}; {table_cure(tree)}, "
+            f"{BY_FOLDERS}"
+        )
+    inner: dict[int, set[str]] = defaultdict(set)
+    for item in source.splits["train"] if list(source.splits) == ["train"] else ():
+        inner[item.label].add(item.name.split("/")[-2])
+    shared = set.intersection(*inner.values()) if len(inner) > 1 else set()
+    if len(shared) >= max(len(inner), 2):
+        raise DataError(
+            f"the folders {some(source.classes)} of {tree.location} each hold {some(sorted(shared))}, so they may be "
+            f"splits; name them train and val, or give one of them, {BY_FOLDERS}"
+        )
+
+
+def _unread_label_files(tree: Tree) -> list[str]:
+    found = tree.ending(TABLES) + tree.ending((".xlsx", ".xls", ".ods", ".json", ".mat"))
+    return [path for path in found if path not in tree.used and "submission" not in path.lower()]
+
+
 def check_classes(classes: Sequence[str], labels: Mapping[str, np.ndarray], declared: bool, where: str) -> None:
     """`labels` are each split's. `declared` says that the classes come from a list, and may well lack samples."""
     if len(classes) > MOST_CLASSES:
         raise DataError(f"{where} has {len(classes):,} classes, over the limit of {MOST_CLASSES:,}; check its labels")
-    like_splits = [name for name in classes if name.lower() in SPLIT_WORDS]
-    if not declared and (odd := list(filter(is_structural, classes)) or like_splits * (len(like_splits) > 1)):
-        raise DataError(
-            f"{where} would have classes named like parts of a data set: {some(odd)}; give the folder that holds the "
-            "class folders, or add a CSV file of images and labels, or rename what really is a class"
-        )
     if "train" not in labels:
         return
     for split, own in labels.items():

@@ -12,7 +12,7 @@ LABEL_WORDS = frozenset({
     "label", "labels", "class", "classid", "classname", "cls", "category", "target", "species", "breed", "diagnosis",
     "dx",
 })  # fmt: skip
-SPLIT_COLUMN_WORDS = frozenset({"split", "subset", "partition", "usage"})
+SPLIT_COLUMN_WORDS = frozenset({"split", "subset", "partition"})
 GROUP_WORDS = frozenset({"patient", "subject", "video", "lesion", "study", "group"})
 NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "null"})
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -40,10 +40,15 @@ def mentions(name: str, vocabulary: Collection[str]) -> bool:
 def labels(cells: Sequence[str]) -> list[str | None]:
     """None for an empty cell. A spreadsheet may have written 3 as 3.0."""
     cleaned = {
-        cell: None if cell.lower() in NO_VALUE else re.sub(r"^(-?\d+)[.,]0+$", r"\1", class_name(cell))
+        cell: None if cell.lower() in NO_VALUE else re.sub(r"^(-?\d+)[.,]0+$", r"\1", _plain(cell))
         for cell in set(cells)
     }
     return [cleaned[cell] for cell in cells]
+
+
+def _plain(cell: str) -> str:
+    """Spaces of other kinds, and padding, cannot be seen, and must not make two classes of one."""
+    return " ".join(class_name(cell).replace("\0", " ").split())
 
 
 def split_labels(cell: str) -> list[str]:

@@ -8,6 +8,7 @@ from data_shards import voxels
 from data_shards.errors import DataError
 from data_shards.manifest import NO_LABEL
 from data_shards.options import SourceOptions
+from data_shards.sources.checks import table_cure
 from data_shards.sources.source import Item, Source, class_name, label_numbers, some
 from data_shards.sources.splits import SPLIT_WORDS, UNLABELLED_WORDS, is_structural, split_in, words
 from data_shards.sources.tree import Tree
@@ -183,8 +184,9 @@ def _source(tree: Tree, found: dict[str, Place]) -> Source:
         if not place.label and (place.split != "test" or place.folder in labelled or not labelled):
             raise DataError(
                 f"{tree.name(path)} is in no class folder, so it has no label; put each image in a folder named for "
-                "its class, or add a CSV file of images and labels (for ImageNet, LOC_val_solution.csv or "
-                "ILSVRC2012_devkit_t12.tar.gz)"
+                f"its class, or {table_cure(tree)}"
+                + " (for ImageNet, LOC_val_solution.csv or ILSVRC2012_devkit_t12.tar.gz)"
+                * ("ILSVRC" in path)
             )
     for split in set(labelled.values()):
         if len(twice := [folder for folder in labelled if labelled[folder] == split]) > 1:

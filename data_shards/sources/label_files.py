@@ -8,9 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from data_shards.errors import DataError
+from data_shards.images import SUFFIXES
 from data_shards.sources.source import suffix
 
 SEPARATORS = "\t;,|"
+# In a list of images, a path may hold spaces, and so may a class name after it. A leading number is an id.
+PATH_AND_NAME = re.compile(
+    rf"^(?!\d+ )(.{{1,999}}?(?:{'|'.join(map(re.escape, sorted(SUFFIXES)))}))"
+    r"(?: +([^\d\s][^\d\r\n]*)(?=\r?$)|(?=\s|$))",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 Row = tuple[int, list[str]]  # a line's number, and its cells
 
@@ -33,9 +40,10 @@ def _separated_rows(whole: str, name: str) -> Iterator[Row]:
     # The separator is the one that most lines have, so that a title does not decide it.
     lines = [line for line in whole[:20_000].splitlines() if line.strip()]
     shares = {own: sum(own in line for line in lines) / max(len(lines), 1) for own in SEPARATORS} | {" ": 0.49}
-    reader = csv.reader(
-        io.StringIO(whole, newline=""), delimiter=max(shares, key=shares.__getitem__), skipinitialspace=True
-    )
+    separator = max(shares, key=shares.__getitem__)
+    if separator == " " and '"' not in whole:
+        whole = PATH_AND_NAME.sub(lambda own: f'"{own[1]}"' + (f' "{own[2]}"' if own[2] else ""), whole)
+    reader = csv.reader(io.StringIO(whole, newline=""), delimiter=separator, skipinitialspace=True)
     try:
         yield from ((reader.line_num, row) for row in reader)
     except csv.Error as error:

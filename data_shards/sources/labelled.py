@@ -54,8 +54,10 @@ def by_tables(tree: Tree, options: SourceOptions) -> Source | None:
     if not any(listed.values()):
         return None
     _add_folders(facts, places, tree, options)
-    tree.used |= {table: None for table, images in listed.items() if any(map(facts.labels.__contains__, images))}
-    return _source(facts, tree) if tree.used else None
+    source = _source(facts, tree)
+    kept = {item.name for items in source.splits.values() for item in items}
+    tree.used |= {table: None for table, images in listed.items() if not kept.isdisjoint(images)}
+    return source if tree.used else None
 
 
 def _class_folders(tree: Tree) -> dict[str, Place]:
@@ -157,6 +159,8 @@ def _labels(
         if one_hot := _one_hot(others, table):
             return one_hot
         column = _only_candidate(others, table)
+    if column is None and by_folder and not options.label_column:
+        _check_folders_are_classes(others, by_folder, table)
     if column not in others:
         return None
     assert column is not None
@@ -172,6 +176,16 @@ def _labels(
 def _agree(cells: list[str], by_folder: list[str | None]) -> bool:
     pairs = set(zip(columns.labels(cells), by_folder, strict=True))
     return all(folder is None or same_class(label) == same_class(folder) for label, folder in pairs)
+
+
+def _check_folders_are_classes(others: dict[str, list[str]], by_folder: list[str | None], table: Table) -> None:
+    """Folders like p1 and p2 may be patients, whose labels are in a column that is not named like one."""
+    kinds = {tuple(words(name)) for name in set(by_folder) if name}
+    repeating = [name for name, cells in others.items() if 1 < len(set(cells)) <= len(cells) / 2]
+    if table.has_header and repeating and len(kinds) == 1 and kinds.isdisjoint([(), ("n",), ("class",)]):
+        raise DataError(
+            f"{columns.in_doubt(repeating, table.name)}, or, if the folders are the classes, run {BY_FOLDERS}"
+        )
 
 
 def _one_hot(others: dict[str, list[str]], table: Table) -> list[str | None] | None:

@@ -65,7 +65,8 @@ def recognise(tree: Tree, layout: str | None = None) -> tuple[Tree, str | None]:
     for depth in range(MOST_NESTED):
         if layout in (None, "imagenet") and tree.root(imagenet.MARKERS) is not None:
             tree = imagenet.unpacked(tree)
-            break
+            if imagenet.fits(tree):  # an archive that was given alone leaves no marker
+                break
         if not (packed := _bulk(tree, archives.SUFFIXES)):
             break
         if layout == foreign.LAYOUT or (not layout and not depth and foreign.fits(tree)):
@@ -89,6 +90,7 @@ def read(tree: Tree, layout: str | None, options: SourceOptions) -> Source:
     source = replace(source, kind=LAYOUTS[layout or "folders"].kind)
     source = _named(source, options.classes) if options.classes else source
     if source.kind != "boxes" and source.classes:
+        checks.check_names(source.classes if not source.declared else (), tree)
         labels = {split: np.array([item.label for item in items]) for split, items in source.splits.items()}
         checks.check_classes(source.classes, labels, source.declared, tree.location)
     splits, validation = with_validation(source.splits)
@@ -112,7 +114,8 @@ def _unmarked(tree: Tree, options: SourceOptions) -> Source:
     if source := labelled.by_tables(tree, options):
         return source
     checks.check_label_files(tree)
-    return folders.read(tree, options)
+    checks.check_class_folders(source := folders.read(tree, options), tree)
+    return source
 
 
 def _named(source: Source, given: str) -> Source:

@@ -65,6 +65,8 @@ class _Row(NamedTuple):
 
 def read(tree: Tree, options: SourceOptions) -> Source:
     paths = tree.ending([".parquet"])
+    if "train" in map(_split_of, paths):  # then one such as "extra" is a split of another kind
+        paths = list(filter(_split_of, paths))
     _check_one_set(tree, paths)
     rows: list[_Row] = []
     declared: set[tuple[str, ...]] = set()
@@ -91,6 +93,10 @@ def read(tree: Tree, options: SourceOptions) -> Source:
     return Source(classes, splits, declared=all(map(is_number, labels)), streamed=True, unused=tuple(unused))
 
 
+def _split_of(path: str) -> str | None:
+    return split_in(stem(path)) or split_along(folder_of(path))
+
+
 def _check_one_set(tree: Tree, paths: list[str]) -> None:
     """A repository may hold several configurations, such as the same images at three sizes."""
     holders = {"/".join(part for part in folder_of(path).split("/") if not split_in(part)) for path in paths}
@@ -101,7 +107,7 @@ def _check_one_set(tree: Tree, paths: list[str]) -> None:
 
 def _read_file(tree: Tree, path: str, options: SourceOptions) -> tuple[list[_Row], tuple[str, ...]]:
     """The rows, and the class names in the schema."""
-    file, where = tree.plain(path), tree.name(path)
+    file, where, split = tree.plain(path), tree.name(path), _split_of(path) or "train"
     parquet = _opened(file)
     groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
     check_expansion(sum(group.total_byte_size for group in groups), file.size, where)
@@ -114,10 +120,12 @@ def _read_file(tree: Tree, path: str, options: SourceOptions) -> tuple[list[_Row
     group = options.group_column and cells.pop(
         columns.named("group_column", options.group_column, schema.names, where), None
     )
-    label = _label_column(cells, schema, named, where, options)
+    # A competition's test split has the other columns alone.
+    has_labels = split != "test" or named or any(columns.mentions(name, columns.LABEL_WORDS) for name in cells)
+    asked = columns.lookup(options.label_column or "", schema.names)
+    label = _label_column(cells, schema, named, where, options) if has_labels or asked else None
     labels = columns.labels(cells.pop(label)) if label else [None] * parquet.metadata.num_rows
     _, splits = columns.split_column(cells, where) or ("", None)
-    split = split_in(stem(path)) or split_along(folder_of(path)) or "train"
     has_paths = pa.types.is_struct(kind := schema.field(image).type) and kind.get_field_index("path") >= 0
     names = _text(parquet, f"{image}.path") if has_paths else None
     places = ((number, row) for number, own in enumerate(groups) for row in range(own.num_rows))
@@ -174,8 +182,6 @@ def _label_column(
     candidates = {name: own for name, own in cells.items() if name in named} or cells
     if found := columns.label_column(candidates, where):
         return found
-    if split_along(where) == "test" and candidates is cells:
-        return None
     if len(candidates) > 1:
         raise columns.in_doubt(candidates, where)
     return next(iter(candidates), None)

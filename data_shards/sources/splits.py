@@ -50,6 +50,11 @@ def is_structural(name: str) -> bool:
     return bool(telling.intersection(own)) and set(own) <= telling | CONTAINER_WORDS
 
 
+def is_generic(name: str) -> bool:
+    """Such as "photos" or "part_1"."""
+    return bool(words(name)) and CONTAINER_WORDS.issuperset(words(name))
+
+
 def is_container(name: str) -> bool:
     """Such as "images_part_1", which is no class if a table gives the labels."""
     return is_structural(name) or bool(CONTAINER_WORDS.intersection(words(name)))

@@ -50,7 +50,11 @@ def parse(content: bytes, path: str, name: str, finder: Finder, options: SourceO
         column = _image_column(found, finder, bool(split_in(stem(path))), name)
     if column is None:
         return None
-    others = {own: cells for own, cells in found.items() if own != column and any(cells)}
+    others = {
+        own: cells
+        for own, cells in found.items()
+        if own != column and (any(cells) or columns.mentions(own, columns.LABEL_WORDS))
+    }
     return Table(path, name, heading is not None, header, found[column], others)
 
 

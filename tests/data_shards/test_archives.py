@@ -83,10 +83,14 @@ def test_parquet_gives_each_image_its_label_and_the_schemas_names(tmp_path, rows
     )
     parquet(tmp_path / "data/validation-00000-of-00001.parquet", 200, {"label": [1]})
     parquet(tmp_path / "data/test-00000-of-00001.parquet", 300, {"label": [-1, -1]})
+    parquet(tmp_path / "data/extra-00000-of-00001.parquet", 400, {"label": [0]})
     shards = sharded(tmp_path)
     assert stored(shards, "train") == [(("red", "blue")[n // 100], picture(seed=n, size=(8, 8))) for n in range(200)]
     assert labels(shards)["val"] == {"data/validation-00000-of-00001.parquet:0:200.jpg": "blue"}
-    assert shards.manifest.unused == ("data/test-00000-of-00001.parquet, 2 unlabelled images",)
+    assert shards.manifest.unused == (
+        "data/test-00000-of-00001.parquet, 2 unlabelled images",
+        "data/extra-00000-of-00001.parquet",
+    )
     assert not shards.split("train").shuffled
 
 

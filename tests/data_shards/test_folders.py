@@ -66,6 +66,8 @@ def test_splits_as_people_name_them(tmp_path, patterns, expected, unused):
         ("{car,train,truck}/{old,new}", {}, "may be a split, or a class"),
         ("{a,b}/{train,val} c", {}, "c has no split folders"),
         ("{train,valid}/images", {"train/labels/1.txt": "0 0.5 0.5 0.25 1\n"}, "YOLO"),
+        ("{lernen,pruefen}/{a,b}", {}, "may be splits"),
+        ("photos", {"labels.xlsx": ""}, r"do not look like classes.*since labels\.xlsx is not read"),
         ("JPEGImages", {"Annotations/1.xml": "<annotation><bndbox>"}, "Pascal VOC"),
     ],
 )

@@ -16,6 +16,8 @@ RIGHT = {"all": {"images/001.jpg": "cat", "images/002.jpg": "big dog", "images/0
         'Pets,,\n,id,breed\n0,1,cat\n1,2,"big dog"\n2,3,cat\n',
         "images\\001.jpg|cat\n./images/002.jpg|big dog\n/kaggle/input/003.png|cat\n",
         "file,class_id,class_name\n001.jpg,0,cat\n002.jpg,1,big dog\n003.png,0,cat\n",
+        "image,label\n001.jpg,cat \n002.jpg,big\xa0dog\n003.png,cat\0\n",
+        "001.jpg cat\r\n002.jpg big dog\r\n003.png cat\r\n",
         "bild, tier\n001.jpg, cat\n002.jpg, big dog\n003.jpg, cat\n",
         "filename,cat,big dog\n001.jpg,1,0\n002.jpg,0,1\n003.png,1.0,0.0\n",
         "001.jpg\tcat\t0\t7\n002.jpg\tbig dog\t1\t7\n003.png\tcat\t0\t6\n",
@@ -92,6 +94,12 @@ def test_a_table_however_it_was_saved(tmp_path, table):
             "all: mel nv nv",
             "",
         ),
+        (
+            "big+cat/1.jpg big+cat/2.jpg dog/1.jpg",
+            {"train.txt": "big cat/1.jpg 0\ndog/1.jpg 1\n", "test.txt": "big cat/2.jpg 0\n"},
+            "train: big cat dog; val: big cat",
+            "",
+        ),
         ("a/1.jpg b/2.jpg", {"credits.csv": "file,author\n1.jpg,Ann\n2.jpg,Bo\n"}, "all: a b", "credits.csv"),
         (
             "train/1.jpg train/2.jpg test/1.jpg",
@@ -125,6 +133,7 @@ def test_downloads_with_tables(tmp_path, images, files, expected, unused):
         ),
         ("file,label\n001.jpg,a\n002.jpg,b\n003.png,a b\n", "several labels", None),
         ("file,label\n001.jpg,a\n001.jpg,b\n002.jpg,a\n", "also labelled 'a'", None),
+        ("file,label,age\n001.jpg,,3\n002.jpg,,4\n003.png,,3\n", r"mend labels\.csv", None),
         ("file,label\n001.jpg,a\n002.jpg,A\n", "both 'A' and 'a'", None),
         ("file,label\n001.jpg,a\n002.jpg,big, dog\n", "line 3 of .* more cells", None),
         ("file,label\n000.jpg,a\n001.jpg,a\n002.jpg,b\n", r"000\.jpg: it is listed, and is not there", None),
@@ -147,6 +156,14 @@ def test_a_table_that_contradicts_the_folders_is_refused(tmp_path):
         "all: a b b",
         "all: a a b",
     )
+
+
+def test_numbered_folders_beside_a_table_may_be_patients(tmp_path):
+    table = "path,finding\np1/1.jpg,ill\np1/2.jpg,well\np2/1.jpg,well\np2/2.jpg,well\n"
+    root = download(tmp_path, "p1/1.jpg p1/2.jpg p2/1.jpg p2/2.jpg", {"data.csv": table})
+    with pytest.raises(DataError, match="--label_column one of finding"):
+        sharded(root)
+    assert summary(sharded(root, label_column="finding")) == "all: ill well well well"
 
 
 def test_a_group_stays_on_one_side(tmp_path):
