@@ -40,14 +40,17 @@ def to_8_bits(
 
 
 def profile_of(image: Image.Image) -> bytes | None:
-    """The embedded colour profile, unless it changes nothing or cannot be used."""
+    """The embedded colour profile, unless it changes nothing, is damaged, or is for another kind of image."""
     profile = image.info.get("icc_profile")
-    return profile if isinstance(profile, bytes) and _transform(profile) else None
+    transform = _transform(profile) if isinstance(profile, bytes) else None
+    if transform is None or (transform.input_mode == "CMYK") != (image.mode == "CMYK"):
+        return None
+    return None if transform.input_mode == "L" and Image.getmodebase(image.mode) != "L" else profile
 
 
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     transform = _transform(profile) if profile else None
-    if transform is None or (transform.input_mode == "CMYK") != (image.mode == "CMYK"):
+    if transform is None:
         return image
     converted = transform.apply(image.convert(transform.input_mode))
     if image.has_transparency_data:

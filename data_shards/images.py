@@ -25,22 +25,24 @@ FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "TIFF", "PPM", "JPEG2000
 class Picture:
     """An encoded image, whose upright size is known before its pixels are decoded.
 
-    `white_level` is the value of white in a deep image. Without it that is the top of the type's range, or, with
-    `strict`, which is for a user's own files, a doubtful range is refused. So is a picture that comes out blank.
+    `white_level` is the value of white in a deep image, by default the top of the type's range. `strict` is for a
+    user's own files, and not for those in shards: a colour profile is applied, which would slow every epoch, and a
+    doubtful range or a picture that comes out blank is refused.
     """
 
     def __init__(self, data: bytes | memoryview, white_level: float | None = None, strict: bool = False) -> None:
-        self.data = data
+        self.data, self.strict = data, strict
         self.decoded: np.ndarray | None = None
+        self.profile: bytes | None = None  # of a JPEG that is not decoded yet
         self.is_plain_png = False
-        if header := _plain_jpeg_header(data):
+        if header := _plain_jpeg_header(data, strict):
             self.height, self.width, self.profile = header
         else:
             self.decoded, self.is_plain_png = _decode_any(data, white_level, strict)
             self.height, self.width = self.decoded.shape[:2]
 
     def pixels(self, spare: float = 1.0) -> np.ndarray:
-        """uint8 (h, w, 3), in sRGB. A JPEG is decoded up to `spare` times smaller, which saves much of the work."""
+        """uint8 (h, w, 3). A JPEG is decoded up to `spare` times smaller, which saves much of the work."""
         if self.decoded is None:
             factor = 2 ** min(3, int(math.log2(max(spare, 1))))
             try:
@@ -52,7 +54,7 @@ class Picture:
                     min_width=-(-self.width // factor) * (factor > 1),
                 )
             except ValueError:  # Pillow tells a cut file from a harmless oddity, such as stray bytes
-                self.decoded, _ = _decode_any(self.data)
+                self.decoded, _ = _decode_any(self.data, strict=self.strict)
             else:
                 return np.array(colour.to_srgb(Image.fromarray(pixels), self.profile)) if self.profile else pixels
         return self.decoded
@@ -68,8 +70,9 @@ def storable(picture: Picture, short_side: int | None = None, lossless: bool = T
     shortest = min(picture.height, picture.width)
     scale = min(1.0, (short_side or shortest) / shortest)
     # Decoding at an eighth of the size still reads every byte, so it finds damage.
-    pixels = picture.pixels(spare=8 if scale == 1 else 0.5 / scale)
-    if scale == 1 and picture.decoded is None:
+    unchanged = scale == 1 and not picture.profile
+    pixels = picture.pixels(spare=8 if unchanged else 0.5 / scale)
+    if unchanged and picture.decoded is None:
         return Stored(bytes(picture.data), "jpg")
     was_jpeg = simplejpeg.is_jpeg(picture.data)
     lossless &= scale == 1 and not was_jpeg and picture.height * picture.width <= MOST_LOSSLESS_PIXELS
@@ -88,7 +91,7 @@ def storable(picture: Picture, short_side: int | None = None, lossless: bool = T
     return Stored(file.getvalue(), "png" if lossless else "jpg")
 
 
-def _plain_jpeg_header(data: bytes | memoryview) -> tuple[int, int, bytes | None] | None:
+def _plain_jpeg_header(data: bytes | memoryview, with_profile: bool) -> tuple[int, int, bytes | None] | None:
     """The height, the width and any profile but sRGB, if this is a JPEG that needs no turning and is not CMYK."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -98,12 +101,12 @@ def _plain_jpeg_header(data: bytes | memoryview) -> tuple[int, int, bytes | None
     if colours in ("CMYK", "YCCK"):
         return None
     head = bytes(data[:65536])
-    if b"Exif\0\0" not in head and b"ICC_PROFILE\0" not in head:
+    if b"Exif\0\0" not in head and not (with_profile and b"ICC_PROFILE\0" in head):
         return height, width, None
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
-            return None if turned else (height, width, colour.profile_of(image))
+            return None if turned else (height, width, colour.profile_of(image) if with_profile else None)
     except (OSError, SyntaxError):
         return None
 
@@ -117,7 +120,8 @@ def _decode_any(
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=FORMATS) as image:
             _check_size(image.height, image.width)
-            profile, shallow = colour.profile_of(image), colour.to_8_bits(image, data, white_level, strict)
+            profile = colour.profile_of(image) if strict else None
+            shallow = colour.to_8_bits(image, data, white_level, strict)
             upright = ImageOps.exif_transpose(shallow)
             plain = image.format == "PNG" and shallow is image and image.mode in ("RGB", "L")
             plain = plain and not (profile or image.has_transparency_data or image.getexif())

@@ -76,7 +76,8 @@ def among_training(shards: ShardSet, split: str, trained: ShardSet) -> np.ndarra
         leaks.digest(own) in known or leaks.digest(_as_stored_in(trained, own)) in known
         for own in _stored(shards, split, chosen)
     ]
-    return found
+    sources = shards.sources(split)  # a JPEG with a colour profile was once stored as it is
+    return found if sources is None else found | np.isin(sources["digest"], np.fromiter(known, np.uint64))
 
 
 def _as_stored_in(trained: ShardSet, content: memoryview) -> bytes | memoryview:

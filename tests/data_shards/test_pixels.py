@@ -64,8 +64,8 @@ def test_a_colour_profile_is_applied_once(format, mode):
     swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")  # red for blue
     image = Image.new("RGB", (16, 16), (204, 51, 0)).convert(mode)
     for profile, colour in ((swapped, (0, 51, 204)), (srgb, (204, 51, 0)), (b"damaged", (204, 51, 0))):
-        direct = Picture(encoded(image, format, icc_profile=profile))
-        for own in (direct, Picture(storable(direct).data)):
+        direct = Picture(encoded(image, format, icc_profile=profile), strict=True)
+        for own in (direct, Picture(kept := storable(direct).data), Picture(kept, strict=True)):
             assert np.abs(own.pixels().astype(int) - colour).max() <= 3
 
 
