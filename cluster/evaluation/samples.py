@@ -9,7 +9,8 @@ import numpy as np
 
 from cluster.errors import RunError
 from cluster.evaluation.config import EvaluationConfig
-from cluster.runs.folder import MODEL
+from cluster.runs.folder import MODEL, RunFolder
+from cluster.runs.identity import began_on
 from cluster.runs.trained import run_data, run_folder
 from data_shards import earlier, storage
 from data_shards.errors import UnknownWhiteLevel
@@ -30,8 +31,12 @@ class Samples(NamedTuple):
 
 def open_for(models: Mapping[str, Model], config: EvaluationConfig, note: Note, progress: bool) -> ShardSet:
     """Where the data's white is in doubt and the models agree on one, it is theirs."""
+
+    def was_used(shards: ShardSet) -> bool:
+        return bool(config.out and began_on(RunFolder(storage.absolute(config.out)), shards))
+
     try:
-        return open_data(config.data, note, config, progress=progress)
+        return open_data(config.data, note, config, progress=progress, was_used=was_used)
     except UnknownWhiteLevel:
         levels = {model.white_level for model in models.values()} - {None}
         if len(levels) != 1:

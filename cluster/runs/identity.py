@@ -106,7 +106,7 @@ def leased(folder: RunFolder, identity: Identity, note: Callable[[str], None]) -
 
 def began_on(folder: RunFolder, shards: ShardSet) -> bool:
     """Whether the folder holds work that was done on these shards."""
-    has_work = folder.checkpoints() or {MODEL, STUDY} & set(storage.sizes(folder.location))
+    has_work = folder.checkpoints() or {MODEL, RESULTS, STUDY} & set(storage.sizes(folder.location))
     return bool(has_work) and (stored_identity(folder) or {}).get("data") == shards.identity
 
 

@@ -73,7 +73,8 @@ def index_shards(tree: Tree, out: str, request: Request, progress: bool) -> Shar
     splits, validation = with_validation(found)
     splits = _divided(splits["train"], request.seed) if validation == "held out" else splits
     dropped = indexing.drop_repeats(splits)
-    lists = [path for path in tree.files if tree.name(path) == listed]
+    if listed:
+        tree.note_read(listed)
     manifest = Manifest(
         classes=classes,
         splits={
@@ -81,10 +82,10 @@ def index_shards(tree: Tree, out: str, request: Request, progress: bool) -> Shar
         },
         skipped=skipped,
         layout=LAYOUT,
-        labels_from=tuple(lists),
+        labels_from=tuple(tree.used),
         options=request.options.recorded(),
         validation=validation,
-        unused=tuple(checks.unused(tree, paths + lists)),
+        unused=tuple(checks.unused(tree, paths)),
         dropped=dropped,
     )
     return write_manifest(out, manifest)

@@ -1,6 +1,5 @@
 """Images whose labels, splits or groups are in tables, alone or together with class folders."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -77,14 +76,14 @@ def _tables(
 ) -> Iterator[Table]:
     class_folders = {f"{place.folder}{place.label}/" for place in set(places.values())}
     for path in paths:
-        is_text = suffix(path) == ".txt" and not split_in(stem(path))
+        is_text = suffix(path) == ".txt"
         if folder_of(path) in class_folders or (is_text and key(stem(path)) in finder.by_key):  # one image's notes
             continue
         try:
             if table := tables.parse(tree.peek(path), path, tree.name(path), finder, options):
                 yield table
         except DataError:
-            if not is_text:  # a text file may be any prose; if it is not read, it is named
+            if not is_text or split_in(stem(path)):  # a text file may be any prose
                 raise
 
 
@@ -209,6 +208,12 @@ def _only_candidate(others: dict[str, list[str]], table: Table) -> str | None:
 
 def _check_are_classes(labels: list[str | None], column: str, table: Table) -> None:
     names = set(filter(None, labels))
+    spellings = {name.casefold(): name for name in sorted(names)}
+    if twins := sorted(names.difference(spellings.values())):
+        raise DataError(
+            f"{table.name} spells a class both {twins[0]!r} and {spellings[twins[0].casefold()]!r}; keep one spelling "
+            f"or, if they are two classes, give --label_column {column}"
+        )
     several = [name for name in names if len(parts := columns.split_labels(name)) > 1 and names.issuperset(parts)]
     if several or (len(names) > 20 and len(names) > 0.9 * len(labels) and table.split in (None, "train")):
         cause = f"gives an image several labels, as in {min(several)!r}" if several else "differs in nearly every row"
@@ -249,12 +254,6 @@ def _source(facts: _Facts, tree: Tree) -> Source:
     has_training_list = any("train" in own for own in facts.splits.values())
     kept = {path: facts.labels[path] for path, own in sides.items() if any(own) or not has_training_list}
     names = set(kept.values())
-    spellings = Counter(name.casefold() for name in names)
-    if twins := sorted(name for name in names if spellings[name.casefold()] > 1 and name not in tree.folders):
-        twin = next(name for name in names if name != twins[0] and name.casefold() == twins[0].casefold())
-        raise DataError(
-            f"the labels of {tree.location} spell a class both {twins[0]!r} and {twin!r}; keep one spelling"
-        )
     classes = tuple(sorted(names, key=(lambda name: (int(name), name)) if all(map(is_number, names)) else None))
     labels = label_numbers(classes)
     splits: dict[str, list[Item]] = {}

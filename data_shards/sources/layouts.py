@@ -88,7 +88,9 @@ def read(tree: Tree, layout: str | None, options: SourceOptions) -> Source:
     check_options(layout, options)
     source = LAYOUTS[layout].read(tree, options) if layout else _unmarked(tree, options)
     source = replace(source, kind=LAYOUTS[layout or "folders"].kind)
-    source = _named(source, options.classes) if options.classes else source
+    if options.classes:
+        source = _named(source, options.classes)
+        tree.note_read(options.classes)
     if source.kind != "boxes" and source.classes:
         checks.check_names(source.classes if not source.declared else (), tree)
         labels = {split: np.array([item.label for item in items]) for split, items in source.splits.items()}

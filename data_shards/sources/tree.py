@@ -71,6 +71,11 @@ class Tree:
         self.used[path] = None
         return self.peek(path)
 
+    def note_read(self, location: str) -> None:
+        """A file that an option names may lie in the source."""
+        if (path := storage.absolute(location).removeprefix(f"{self.location}/")) in self.files:
+            self.used[path] = None
+
     def item(self, path: str, label: int, group: str = "") -> Item:
         return Item(path, label, self.files.get(path) or Fault("it is listed, and is not there"), group)
 
