@@ -5,6 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -96,12 +97,21 @@ def _plan(source: Source, folder: str, request: Request) -> Iterator[_Job]:
         order = (
             np.arange(len(items)) if source.streamed else np.random.default_rng(request.seed).permutation(len(items))
         )
-        # Small sets get several shards too, or one core would write them.
-        length = min(max(-(-len(items) // 16), 64), MOST_PER_SHARD)
-        for number, first in enumerate(range(0, len(items), length)):
-            chosen = [items[position] for position in order[first : first + length]]
+        for number, (first, end) in enumerate(pairwise(_edges(items, source.streamed))):
+            chosen = [items[position] for position in order[first:end]]
             job = _Job(folder, split, number, first, chosen, source.kind, request, source.validation == "held out")
             yield job._replace(done=job.receipt in present)
+
+
+def _edges(items: list[Item], streamed: bool) -> list[int]:
+    """Where each shard begins, and the last ends. Small sets get several too, or one core would write them."""
+    length = min(max(-(-len(items) // 16), 64), MOST_PER_SHARD)
+    edges = [0]
+    while (edge := edges[-1] + length) < len(items):
+        # Two shards that share a row group would both decode it.
+        near = range(edge, min(edge + length, len(items))) if streamed else ()
+        edges.append(next((at for at in near if getattr(items[at].content, "row", 0) == 0), edge))
+    return [*edges, len(items)]
 
 
 def _write_job(job: _Job) -> tuple[dict[str, Part], dict[str, str]]:
