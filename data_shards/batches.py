@@ -4,6 +4,7 @@ Views are packed into a block of bytes for each key, with a row for each sample 
 Several processes can so fill one batch, each its own rows.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ Shape = tuple[int, ...]
 class Batch:
     """One rank's samples of one step. Images with boxes differ in shape, so their views and targets are lists."""
 
-    views: dict[Any, Any]  # resolution -> uint8 (B, 3, r, r), channels-last
+    views: dict[Any, Any]  # resolution -> uint8 (B, 3, r, r), channels-last; or, for a NativeView, a list
     targets: Any
     indices: Tensor  # each sample's position in the split
 
@@ -40,7 +41,7 @@ class Piece(NamedTuple):
 
 class Collation(NamedTuple):
     row_bytes: Callable[[Any, Shape], int]  # from a key and the shape of any one of its views
-    views: Callable[[Tensor, list[Shape]], Any]  # from a block (B, row bytes)
+    views: Callable[[Any, Tensor, list[Shape]], Any]  # from a key and a block (B, row bytes)
     targets: Callable[[list[Any]], Any]
 
 
@@ -70,7 +71,7 @@ def collate(blocks: dict[Any, Tensor], pieces: Sequence[Piece], collation: Colla
     pieces = sorted(pieces, key=lambda piece: piece.first_row)
     return Batch(
         {
-            key: collation.views(block, [shape for piece in pieces for shape in piece.shapes[key]])
+            key: collation.views(key, block, [shape for piece in pieces for shape in piece.shapes[key]])
             for key, block in blocks.items()
         },
         collation.targets([target for piece in pieces for target in piece.targets]),
@@ -85,4 +86,4 @@ def stacked(block: Tensor, shapes: list[Shape]) -> Tensor:
 
 
 def listed(block: Tensor, shapes: list[Shape]) -> list[Tensor]:
-    return [row[: np.prod(shape)].view(shape).movedim(-1, 0) for row, shape in zip(block, shapes, strict=True)]
+    return [row[: math.prod(shape)].view(shape).movedim(-1, 0) for row, shape in zip(block, shapes, strict=True)]

@@ -13,6 +13,7 @@ from torch import Tensor
 from data_shards import voxels
 from data_shards.batches import Collation, Shape, listed, stacked
 from data_shards.images import Picture
+from data_shards.native import native_of
 from data_shards.reader import Sample
 from data_shards.views import LONG_SIDE, Augmentation, as_tensor, detection_views, evaluation_views, training_views
 
@@ -31,7 +32,7 @@ class Draw(NamedTuple):
         return self.augmentation.flip and random.Random(self.seed).random() < 0.5
 
 
-def image_sample(sample: Sample, resolutions: Sequence[int], draw: Draw | None, cropped: bool) -> Decoded:
+def image_sample(sample: Sample, resolutions: Sequence[Any], draw: Draw | None, cropped: bool) -> Decoded:
     picture = Picture(sample.image)
     if draw:
         return training_views(picture, resolutions, draw.largest, draw.augmentation, draw.seed), sample.label
@@ -71,23 +72,32 @@ def _largest_detection_view(resolution: int, shape: Shape) -> int:
     return 3 * resolution * math.ceil(resolution * LONG_SIDE)
 
 
+def _detection_views(key: Any, block: Tensor, shapes: list[Shape]) -> list[Tensor]:
+    return listed(block, shapes)
+
+
 def _detection_targets(targets: list[dict[str, np.ndarray]]) -> list[dict[str, Tensor]]:
     return [{name: torch.from_numpy(array) for name, array in target.items()} for target in targets]
 
 
 class DataKind(NamedTuple):
-    decode: Callable[[Sample, Sequence[int], Draw | None, bool], Decoded]
+    decode: Callable[[Sample, Sequence[Any], Draw | None, bool], Decoded]
     collation: Collation
 
 
 def _view_bytes(key: Any, shape: Shape) -> int:
-    return math.prod(shape)
+    native = native_of(key)
+    return 3 * native.size**2 if native else math.prod(shape)
 
 
-CLASSIFICATION = Collation(_view_bytes, stacked, torch.tensor)
+def _classified_views(key: Any, block: Tensor, shapes: list[Shape]) -> Tensor | list[Tensor]:
+    return listed(block, shapes) if native_of(key) else stacked(block, shapes)
+
+
+CLASSIFICATION = Collation(_view_bytes, _classified_views, torch.tensor)
 
 KINDS = {
     "images": DataKind(image_sample, CLASSIFICATION),
     "voxels": DataKind(voxel_sample, CLASSIFICATION),
-    "boxes": DataKind(detection_sample, Collation(_largest_detection_view, listed, _detection_targets)),
+    "boxes": DataKind(detection_sample, Collation(_largest_detection_view, _detection_views, _detection_targets)),
 }

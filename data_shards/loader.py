@@ -12,6 +12,7 @@ import torch
 from data_shards import streams
 from data_shards.errors import DataError
 from data_shards.manifest import ShardSet
+from data_shards.native import NativeView, Resolution
 from data_shards.order import hold_out, share
 from data_shards.plans import Dataset, EvaluationPlan, Plan, Request, TrainingPlan, Viewer, evaluation_batches
 from data_shards.pool import LoaderPool
@@ -39,7 +40,7 @@ class ShardLoader:
         shard_set: ShardSet | str | os.PathLike[str],
         split: str,
         batch_size: int,
-        resolutions: Sequence[int],
+        resolutions: Sequence[Resolution],
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -65,6 +66,8 @@ class ShardLoader:
         self.steps = self.count // max(batch_size, 1)
         if not 0 <= rank < world_size or batch_size < 1 or not self.resolutions:
             raise DataError("a loader needs a rank below world_size, a positive batch_size and a resolution")
+        if self.training and any(isinstance(r, NativeView) for r in resolutions):
+            raise DataError("training crops have one size a step, so the train split takes numbered resolutions only")
         if self.training and not world_size <= batch_size <= self.count:
             raise DataError(
                 f"a batch of {batch_size} must lie between the number of ranks, {world_size}, "

@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import zlib
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -124,6 +126,20 @@ class Names(Sequence[str]):
         return self.text[start : int(self.ends[position]) - 1].tobytes().decode(errors="replace")
 
 
+class Places(Sequence[str]):
+    """Each sample's shard and its number there, from 1, like "val-000002.tar#17"."""
+
+    def __init__(self, split: Split) -> None:
+        self.shards, self.starts = split.shards, [0, *accumulate(shard.count for shard in split.shards)]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, position: Any) -> Any:
+        shard = bisect_right(self.starts, range(len(self))[position]) - 1
+        return f"{self.shards[shard].path.rpartition('/')[2]}#{position - self.starts[shard] + 1}"
+
+
 class ShardSet:
     """A manifest and the folder, local or on S3, that it describes."""
 
@@ -170,6 +186,10 @@ class ShardSet:
         if files is None or rows is None:
             return None
         return Names(self._mapped(files.names, files.names_crc32, None, int(rows["name_end"][-1])), rows["name_end"])
+
+    def files(self, name: str) -> Sequence[str]:
+        """The `names` or, where there are none, the samples' places in their shards."""
+        return self.names(name) or Places(self.split(name))
 
     def _mapped(self, path: str, crc32: int, row: np.dtype | None, count: int) -> np.ndarray:
         """The rows of a .npy file or, without a `row`, any file's bytes."""

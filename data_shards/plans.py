@@ -38,7 +38,7 @@ class Rows(NamedTuple):
 class Request(NamedTuple):
     """What to make of a batch's samples. Only training has an epoch."""
 
-    resolutions: tuple[int, ...]
+    resolutions: tuple[Any, ...]  # numbers and, in evaluation, NativeViews
     epoch: int | None = None
 
 
@@ -50,7 +50,7 @@ class Dataset:
     selection: np.ndarray | None
     kind: str
     cropped: bool
-    resolutions: tuple[int, ...]
+    resolutions: tuple[Any, ...]
     augmentation: Augmentation
     seed: int
     viewer: Viewer | None = None

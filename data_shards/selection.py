@@ -1,7 +1,7 @@
 """Some samples of a shard set as a split of their own, and the search for those that a model was trained on."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from data_shards import leaks
 from data_shards.images import Picture, storable
 from data_shards.manifest import ShardSet
-from data_shards.reader import SplitReader
+from data_shards.survey import contents
 
 MOST_COMPARED_BYTES = 4 << 30
 PNG = b"\x89PNG"
@@ -39,7 +39,13 @@ class Selection(ShardSet):
 
     def names(self, name: str) -> Sequence[str] | None:
         found = [names for own in self.kept if (names := self.whole.names(own)) is not None]
-        return _Chosen(found, np.flatnonzero(np.concatenate(list(self.kept.values())))) if found else None
+        return self._chosen(found) if found else None
+
+    def files(self, name: str) -> Sequence[str]:
+        return self._chosen([self.whole.files(own) for own in self.kept])
+
+    def _chosen(self, parts: list[Sequence[str]]) -> Sequence[str]:
+        return _Chosen(parts, np.flatnonzero(np.concatenate(list(self.kept.values()))))
 
 
 class _Chosen(Sequence[str]):
@@ -58,7 +64,7 @@ def digests(shards: ShardSet, split: str) -> np.ndarray:
     """Of each sample's source file. Formats 1 and 2 have only the stored file, which for a JPEG is the same."""
     if (sources := shards.sources(split)) is not None:
         return sources["digest"]
-    return np.fromiter(map(leaks.digest, _stored(shards, split, np.arange(shards.split(split).count))), np.uint64)
+    return np.fromiter(map(leaks.digest, contents(shards, split, np.arange(shards.split(split).count))), np.uint64)
 
 
 def among_training(shards: ShardSet, split: str, trained: ShardSet) -> np.ndarray:
@@ -70,11 +76,11 @@ def among_training(shards: ShardSet, split: str, trained: ShardSet) -> np.ndarra
     if ours["size"].sum() + theirs["size"].sum() > MOST_COMPARED_BYTES:  # only files of one class and length are read
         keys = _class_and_length(shards, ours), _class_and_length(trained, theirs)
         chosen, others = np.flatnonzero(np.isin(*keys)), np.flatnonzero(np.isin(*reversed(keys)))
-    known = set(map(leaks.digest, _stored(trained, "train", others)))
+    known = set(map(leaks.digest, contents(trained, "train", others)))
     found = np.zeros(len(ours), dtype=bool)
     found[chosen] = [
         leaks.digest(own) in known or leaks.digest(_as_stored_in(trained, own)) in known
-        for own in _stored(shards, split, chosen)
+        for own in contents(shards, split, chosen)
     ]
     sources = shards.sources(split)  # a JPEG with a colour profile was once stored as it is
     return found if sources is None else found | np.isin(sources["digest"], np.fromiter(known, np.uint64))
@@ -90,8 +96,3 @@ def _as_stored_in(trained: ShardSet, content: memoryview) -> bytes | memoryview:
 def _class_and_length(shards: ShardSet, index: np.ndarray) -> np.ndarray:
     classes = np.array([zlib.crc32(name.encode()) for name in shards.classes], np.uint64)
     return classes[index["label"]] << np.uint64(32) | index["image_size"]
-
-
-def _stored(shards: ShardSet, split: str, positions: np.ndarray) -> Iterator[memoryview]:
-    windows = [positions[:, None]] if len(positions) else []
-    return (sample.image for (sample,) in SplitReader(shards, split).steps(windows, 1))

@@ -1,5 +1,6 @@
 """What a shard set holds, and whether it is whole."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from data_shards.manifest import ShardSet, Sizes
 from data_shards.reader import SplitReader
 
 SIZES_SAMPLED = 200
+MOST_MEASURED_BYTES = 1 << 30
 
 
 class Description(NamedTuple):
@@ -31,11 +33,28 @@ def short_sides(shards: ShardSet, split: str) -> Sizes:
     """Of the source images. Formats 1 and 2 do not record them, so there they are from a sample of the stored ones."""
     if sources := shards.split(split).sources:
         return sources.short_side
-    reader = SplitReader(shards, split)
-    spread = np.unique(np.linspace(0, len(reader.index) - 1, SIZES_SAMPLED).astype(int))
-    pictures = (Picture(sample.image) for (sample,) in reader.steps([spread[:, None]], 1))
-    sides = [voxels.SIDE] if shards.kind == "voxels" else [min(own.height, own.width) for own in pictures]
-    return summary(np.array(sides))
+    spread = np.unique(np.linspace(0, shards.split(split).count - 1, SIZES_SAMPLED).astype(int))
+    return summary(np.array([voxels.SIDE]) if shards.kind == "voxels" else _stored_sides(shards, split, spread))
+
+
+def source_sides(shards: ShardSet, split: str) -> np.ndarray | None:
+    """The short side of every image. In formats 1 and 2 they are those of the stored ones, if the split is small."""
+    if shards.kind == "voxels":
+        return None
+    if (rows := shards.sources(split)) is not None:
+        return np.minimum(rows["width"], rows["height"])
+    sizes = shards.index(split)["size"]
+    return _stored_sides(shards, split, np.arange(len(sizes))) if sizes.sum() <= MOST_MEASURED_BYTES else None
+
+
+def _stored_sides(shards: ShardSet, split: str, positions: np.ndarray) -> np.ndarray:
+    return np.array([min(own.height, own.width) for own in map(Picture, contents(shards, split, positions))])
+
+
+def contents(shards: ShardSet, split: str, positions: np.ndarray) -> Iterator[memoryview]:
+    """The stored files of these samples."""
+    windows = [positions[:, None]] if len(positions) else []
+    return (sample.image for (sample,) in SplitReader(shards, split).steps(windows, 1))
 
 
 def verify(shards: ShardSet) -> int:

@@ -29,13 +29,13 @@ class Augmentation:
     erasing: float = 0.0  # the probability
 
 
-def resize(image: Tensor, height: int, width: int) -> Tensor:
-    """Bilinear with antialiasing. uint8 with interleaved channels takes torch's fastest path."""
+def resize(image: Tensor, height: int, width: int, mode: str = "bilinear") -> Tensor:
+    """With antialiasing. uint8 with interleaved channels takes torch's fastest path."""
     if image.shape[1:] == (height, width):
         return image
     # `image[None]` would get a batch stride that makes torch take it for planar, and convert it twice.
     batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
-    return F.interpolate(batch, (height, width), mode="bilinear", antialias=True)[0]
+    return F.interpolate(batch, (height, width), mode=mode, antialias=True)[0]
 
 
 def as_tensor(pixels: np.ndarray) -> Tensor:
@@ -43,14 +43,23 @@ def as_tensor(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
-def centre_view(image: Tensor, resolution: int) -> Tensor:
+def reduced_pixels(picture: Picture, size: int, whole: Tensor | None = None) -> Tensor:
+    """uint8 (3, h, w). A camera's photo is decoded smaller, to no less than twice what a model of `size` needs.
+
+    `whole` is the picture at full size, if that has been decoded already.
+    """
+    spare = min(picture.height, picture.width) * CROP_FRACTION / size / 2
+    return as_tensor(picture.pixels(spare)) if whole is None or spare >= 2 else whole
+
+
+def centre_view(image: Tensor, resolution: int, fraction: float = CROP_FRACTION, mode: str = "bilinear") -> Tensor:
     """The evaluation protocol: the short side goes to int(r / 0.875), and the centre r×r is kept."""
     height, width = image.shape[1:]
-    short, shortest = int(resolution / CROP_FRACTION), min(height, width)
+    short, shortest = int(resolution / fraction), min(height, width)
     size = (short * height // shortest, short * width // shortest)
     if short > shortest and max(height, width) > THIN * shortest:
         return _enlarged_centre(image, size, resolution)
-    return centre_crop(resize(image, *size), resolution)
+    return centre_crop(resize(image, *size, mode), resolution)
 
 
 def _enlarged_centre(image: Tensor, size: tuple[int, int], side: int) -> Tensor:
@@ -69,10 +78,18 @@ def centre_crop(image: Tensor, side: int) -> Tensor:
     return image[:, top : top + side, left : left + side]
 
 
-def evaluation_views(picture: Picture, resolutions: Sequence[int], cropped: bool = False) -> list[Tensor]:
-    """`cropped` says that the picture is an evaluation crop already, and is only to be resized."""
+def evaluation_views(
+    picture: Picture, resolutions: Sequence[int | Callable[[Picture, Tensor], Tensor]], cropped: bool = False
+) -> list[Tensor]:
+    """`cropped` says that the picture is an evaluation crop already, and is only to be resized.
+
+    A `NativeView` among the resolutions makes its own view.
+    """
     image = as_tensor(picture.pixels())
-    return [resize(image, r, r) if cropped else centre_view(image, r) for r in resolutions]
+    return [
+        r(picture, image) if callable(r) else resize(image, r, r) if cropped else centre_view(image, r)
+        for r in resolutions
+    ]
 
 
 def detection_views(image: Tensor, resolutions: Sequence[int]) -> list[Tensor]:

@@ -20,6 +20,7 @@ CORRUPTIONS = (
     *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
     *("speckle_noise", "gaussian_blur", "spatter", "saturate"),  # extra: not part of mCE
 )
+MIXED = "mixed"  # each image has one of the first 15, at one severity
 SEVERITIES = (1, 2, 3, 4, 5)
 CLASS_FOLDER = re.compile(rf"(?:^|/)({'|'.join(CORRUPTIONS)})/([1-5])/([^/]+)/")
 
