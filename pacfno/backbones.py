@@ -9,6 +9,7 @@ from torch import nn
 
 from pacfno import voxel_networks
 from pacfno.errors import ModelError, suggestion
+from pacfno.preprocessing import Preprocessing
 
 TORCHVISION = "torchvision/"
 
@@ -29,6 +30,20 @@ def create_backbone(
     if name in voxel_networks.NETWORKS:
         create = _for_voxels
     return create(name, classes, size, pretrained)
+
+
+def published_preprocessing(name: str) -> Preprocessing:
+    """The crop and the interpolation with which a backbone's weights were evaluated."""
+    if name.startswith(TORCHVISION):
+        preset = next(iter(torchvision.models.get_model_weights(name.removeprefix(TORCHVISION)))).transforms()
+        # A hair less, so that the division gives the published side again and is not rounded down to one below.
+        fraction, mode, squash = preset.crop_size[0] / preset.resize_size[0] - 1e-9, preset.interpolation.value, False
+    else:
+        published = timm.get_pretrained_cfg(name)
+        assert published is not None
+        fraction, mode, squash = min(published.crop_pct, 1), published.interpolation, published.crop_mode == "squash"
+    interpolation: Any = "bilinear" if mode == "bilinear" else "bicubic"
+    return Preprocessing(crop_fraction=fraction, interpolation=interpolation, small="enlarge", squash=squash)
 
 
 def imagenet_synsets(outputs: int) -> tuple[str, ...] | None:

@@ -1,6 +1,7 @@
 """The assembled model: normalise, front, backbone."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from pacfno.config import Interpolation, ModelConfig
 from pacfno.errors import ModelError
 from pacfno.fourier.resample import reduce_to
 from pacfno.fronts import FRONTS, create_front
+from pacfno.preprocessing import Preprocessing
 from pacfno.resize import Resize
 from pacfno.super_resolution import SuperResolution
 from pacfno.wavelets.convert import to_wavecnet
@@ -33,6 +35,7 @@ class Model(nn.Module):
         super().__init__()
         self.config, self.classes = config.model_copy(update={"size": size}), tuple(classes)
         self.size, self.head = size, head
+        self.preprocessing = Preprocessing()  # of a classifier's images
         self.white_level: float | None = None  # of the deep images that it was trained on
         self.trained_on: np.ndarray | None = np.empty(0, np.uint64)  # those files' digests; None if they are not known
 
@@ -82,6 +85,7 @@ class Model(nn.Module):
 class Classifier(Model):
     """Images in [0, 1], (B, 3, h, w) for any h and w -> logits, (B, len(classes)).
 
+    It also takes a list of images (3, h, w) of different sizes.
     With a 3D backbone it takes occupancy grids, (B, 1, 32, 32, 32).
     """
 
@@ -139,8 +143,23 @@ class Classifier(Model):
     def backbone_input(self, images: Tensor) -> Tensor:
         return channels_last(self.front(self.normalise(images)))
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(self.backbone_input(images))
+    def forward(self, images: Tensor | list[Tensor]) -> Tensor:
+        if not isinstance(images, list):
+            return self.backbone(self.backbone_input(images))
+        # Only the front sees the sizes, so the backbone still gets one batch.
+        enlarged = map_by_shape(lambda alike, _: self.backbone_input(alike), images)
+        return self.backbone(channels_last(torch.stack(enlarged)))
+
+
+def map_by_shape(function: Callable[[Tensor, list[int]], Tensor], images: list[Tensor]) -> list[Tensor]:
+    """`function` gets the images of each shape as a batch, with their places in the list."""
+    places: dict[torch.Size, list[int]] = defaultdict(list)
+    for place, image in enumerate(images):
+        places[image.shape].append(place)
+    done: dict[int, Tensor] = {}
+    for own in places.values():
+        done |= zip(own, function(torch.stack([images[place] for place in own]), own), strict=True)
+    return [done[place] for place in range(len(images))]
 
 
 def channels_last(x: Tensor) -> Tensor:

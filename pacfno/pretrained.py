@@ -14,7 +14,7 @@ from timm.models import load_state_dict
 from torch import Tensor, nn
 
 from pacfno import saving, super_resolution
-from pacfno.backbones import create_backbone, imagenet_synsets
+from pacfno.backbones import create_backbone, imagenet_synsets, published_preprocessing
 from pacfno.config import ModelConfig
 from pacfno.creation import create_model
 from pacfno.errors import ModelError
@@ -98,11 +98,13 @@ def original_model(weights: Weights) -> Classifier:
 
 
 def resize_baseline(backbone: str) -> Classifier:
-    """A published backbone behind bicubic enlargement, in eval mode."""
+    """A published backbone behind bicubic enlargement, with its published preprocessing, in eval mode."""
     weights = fetch_weights(ModelConfig(backbone=backbone, front="resize"))
     if weights is None or weights.classes is None:
         raise ModelError(f"{backbone} has no ImageNet head; train it on your classes first")
-    return original_model(weights)
+    model = original_model(weights)
+    model.preprocessing = published_preprocessing(backbone)
+    return model
 
 
 def _trained_head(model: Model, weights: Weights) -> dict[str, Tensor] | None:

@@ -19,10 +19,11 @@ from pacfno.config import ModelConfig
 from pacfno.creation import create_model, weight_shapes
 from pacfno.errors import DamagedFile, ModelError
 from pacfno.model import Model
+from pacfno.preprocessing import Preprocessing
 
 MODEL_FILE = "model.safetensors"
 FORMAT = "pacfno-model"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKSUM = "crc32"
 MAX_CLASSES = 2**20
 MAX_DIGESTS = 8_000_000  # safetensors allows a header 100 MB
@@ -34,6 +35,7 @@ class Stored(NamedTuple):
     config: ModelConfig
     classes: tuple[str, ...]
     white_level: float | None = None
+    preprocessing: Preprocessing = Preprocessing()
 
 
 class _Metadata(BaseModel):
@@ -41,6 +43,7 @@ class _Metadata(BaseModel):
     config: Json[ModelConfig]
     classes: Json[Annotated[list[str], Field(min_length=1, max_length=MAX_CLASSES, fail_fast=True)]]
     white_level: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    preprocessing: Json[Preprocessing] = Preprocessing()
 
 
 def serialise(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
@@ -82,6 +85,10 @@ def to_bytes(model: Model) -> bytes:
         "config": config.model_dump_json(exclude={key for key in NEWER_KEYS if getattr(config, key) is None}),
         "classes": json.dumps(model.classes),
     }
+    if model.preprocessing == Preprocessing():
+        metadata["format_version"] = "2"  # earlier releases read it rightly
+    else:
+        metadata["preprocessing"] = model.preprocessing.model_dump_json()
     if model.white_level:
         metadata["white_level"] = str(model.white_level)
     if model.trained_on is not None and len(model.trained_on) <= MAX_DIGESTS:
@@ -124,7 +131,7 @@ def read(file: Path) -> Stored | None:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise ModelError(f"{file} has invalid metadata ({cause!r:.200}); copy it again, or upgrade pacfno") from None
-    stored = Stored(tensors, described.config, tuple(described.classes), described.white_level)
+    stored = Stored(tensors, described.config, tuple(described.classes), described.white_level, described.preprocessing)
     _check_shapes(file, stored)
     return stored
 
@@ -161,4 +168,5 @@ def load(path: str | PathLike[str]) -> Model:
     except RuntimeError:
         raise ModelError(f"{file} does not hold the model that it describes; copy it again") from None
     model.white_level, model.trained_on = stored.white_level, trained_on(file)
+    model.preprocessing = stored.preprocessing
     return model.eval()

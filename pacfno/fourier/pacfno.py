@@ -40,7 +40,7 @@ class Blocks(nn.Module):
         h = h.unflatten(1, (-1, 3))
         spectral, pointwise = self.spectral.to(h.dtype), self.pointwise.to(h.dtype)
         if self.band != "all":
-            spectral = spectral * constant(h, _band_mask, size, self.band)
+            spectral = spectral * constant(h, band_mask, size, self.band)
         bins = spectrum(h, size)
         if height == width == size:
             # Nothing is enlarged, so W is one more filter, the same at every frequency.
@@ -58,7 +58,7 @@ class Blocks(nn.Module):
         return F.relu(self.norm(h.flatten(1, 2).to(self.spectral.dtype)), inplace=True)
 
 
-def _band_mask(size: int, band: Band) -> np.ndarray:
+def band_mask(size: int, band: Band) -> np.ndarray:
     frequencies = np.minimum(np.arange(size), size - np.arange(size))
     low = np.maximum.outer(frequencies, frequencies[: size // 2 + 1]) < CUT_OFF
     return (low == (band == "low"))[..., None]

@@ -73,16 +73,19 @@ class AdaptiveLayer(nn.Module):
 
     def forward(self, h: Tensor, shape: Sequence[int]) -> Tensor:
         enlarges = list(shape) != list(h.shape[2:])
-        # The scale is that of an orthonormal FFT at the backbone's size, whatever the input's.
-        bins = spectrum(h, self.size if enlarges else 0) * self.size
+        bins = self.mlp(spectrum(h, self.size if enlarges else 0))
+        if enlarges:
+            return synthesise(bins.contiguous(), self.pointwise(h), self.size)
+        return irfft2(bins.contiguous(), shape) + self.pointwise(h)
+
+    def mlp(self, bins: Tensor) -> Tensor:
+        """(B, C, rows, columns, 2) -> the same."""
+        bins = bins * self.size  # the scale of an orthonormal FFT at the backbone's size, whatever the input's
         real, imaginary = self.weights.unbind(1)
         matrices = torch.cat([torch.cat([real, -imaginary], -1), torch.cat([imaginary, real], -1)], -2)
         z = bins.flatten(2, 3).unflatten(1, (matrices.shape[1], -1)).movedim(-1, 2).flatten(2, 3)
         z = F.softshrink(matrices[1] @ F.relu(matrices[0] @ z + self.biases[0]) + self.biases[1], self.shrinkage)
-        bins = z.unflatten(2, (2, -1)).movedim(2, -1).reshape(bins.shape) * (self.gain / self.size)
-        if enlarges:
-            return synthesise(bins.contiguous(), self.pointwise(h), self.size)
-        return irfft2(bins.contiguous(), shape) + self.pointwise(h)
+        return z.unflatten(2, (2, -1)).movedim(2, -1).reshape(bins.shape) * (self.gain / self.size)
 
 
 class Operator(nn.Module):
