@@ -67,7 +67,7 @@ def measured(
     if not plan.folder.has(file):
         config = EvaluationConfig(resolutions=resolutions, corruptions=CORRUPTIONS, severities=(SEVERITY,))
         evaluator = Evaluator(plan_evaluation({"model": model}, config, plan.shards, print), RANK)
-        rows = evaluator.measure("clean" if name == "clean" else "corruption", name)
+        rows, _ = evaluator.measure("clean" if name == "clean" else "corruption", name)
         storage.write(plan.folder / file, json.dumps(rows))
     return json.loads(storage.read(plan.folder / file))
 
@@ -135,5 +135,6 @@ def main() -> None:
     heading("Top-1 (%), not trained at", *(f"{r} px" for r in UNSEEN))
     for name, run in ends.items():
         row(name, *(cell(run[r]) for r in UNSEEN))
-    figure = accuracy_by_resolution({name: [run[r] for r in sorted(TRAINED_AT + UNSEEN)] for name, run in ends.items()})
+    curves = {name: [run[r] for r in sorted(TRAINED_AT + UNSEEN)] for name, run in ends.items()}
+    figure = accuracy_by_resolution(curves)
     storage.write(storage.home("accuracy.png"), figure.png)

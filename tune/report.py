@@ -92,7 +92,7 @@ def _summary(ended: list[Outcome], scored: list[Outcome], best: Outcome) -> str:
     saved = 1 - sum(outcome.progress for outcome in scored) / len(scored)
     return (
         f"Of {len(ended)} trials the best is {winner}, at {best.objective:.2f}{first}. "
-        "The objective is mean top-1 (%), or AP, over the resolutions, on held-out training images. "
+        "The objective is mean top-1 (%), or AP, over the numbered resolutions, on held-out training images. "
         f"Pruning saved {saved:.0%} of the steps."
     )
 

@@ -70,7 +70,7 @@ def sweep(recipe: Config, budget: SweepConfig, on_event: OnEvent) -> tuple[RunFo
     def planned(shards: ShardSet, note: Callable[[str], None]) -> tuple[TrainingPlan, Space, Identity, RunFolder]:
         plan = plan_training(config, shards, own_weights, note)
         narrowed = _narrowed(space, plan)
-        identity = training_identity(config, shards.identity, *weights.values(), command="sweep", **narrowed.describe())
+        identity = training_identity(config, shards, *weights.values(), command="sweep", **narrowed.describe())
         return plan, narrowed, identity, choose_folder(config.out, "sweeps", model_name(config), identity)
 
     def was_used(shards: ShardSet) -> bool:

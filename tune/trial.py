@@ -92,7 +92,7 @@ def _train(plan: TrainingPlan, shared: Shared) -> None:
             shared.mailbox.put.remote(event)
         elif event["kind"] == "validation" and event["step"] in at:
             # With no stage 2, only accuracy at the full size says how training is going.
-            rows = event["rows"] if plan.stages[-1].number == 2 else event["rows"][-1:]
+            rows = _numbered(event["rows"])[0 if plan.stages[-1].number == 2 else -1 :]
             # If the trial is pruned, this raises SystemExit, which frees its workers.
             tune.report(
                 {"rung": at[event["step"]], "objective": _objective(rows), "progress": event["step"] / plan.steps}
@@ -102,4 +102,8 @@ def _train(plan: TrainingPlan, shared: Shared) -> None:
 
 
 def _objective(rows: list[results.Row]) -> float:
-    return fmean(results.headline(row) for row in rows)
+    return fmean(results.headline(row) for row in _numbered(rows))
+
+
+def _numbered(rows: list[results.Row]) -> list[results.Row]:
+    return [row for row in rows if row["resolution"] != results.NATIVE]

@@ -12,6 +12,8 @@ from pacfno.config import Section
 class Options(Section):
     size: Resolution | None = None
     """Input size of the exported model; by default the model's own."""
+    raw: bool = False
+    """Take uint8 (batch, height, width, 3) of any size, and do the preprocessing inside."""
 
 
 def main(argv: list[str]) -> None:
@@ -23,14 +25,19 @@ def main(argv: list[str]) -> None:
         options, out = keys.build(Options, values), storage.absolute(named.out)
         if not out.endswith(".onnx"):  # which also keeps swapped arguments from overwriting a model
             raise RunError(f"{named.out} should end in .onnx")
+        if options.raw and options.size:
+            raise RunError("a raw file takes images of any size; leave out --size or --raw")
         from cluster.runs.models import open_model  # these bring torch, which --help can do without
-        from pacfno.export import export_onnx
+        from cluster.tasks.classification import native_view
+        from pacfno.export import export_onnx, export_raw
 
         model = open_model(named.model)
-        size = options.size or model.size
-        content, difference = export_onnx(model, size)
+        if options.raw:
+            content, difference = export_raw(model, native_view(model).of)
+            takes = "RGB as uint8 (batch, height, width, 3), of any size"
+        else:
+            size = options.size or model.size
+            content, difference = export_onnx(model, size)
+            takes = f"(batch, {', '.join(map(str, model.input_shape(size)))}) in [0, 1]"
         storage.write(out, content)
-        console.note(
-            f"{out} takes (batch, {', '.join(map(str, model.input_shape(size)))}) in [0, 1]. "
-            f"In onnxruntime its logits match to {difference:.1e}."
-        )
+        console.note(f"{out} takes {takes}. In onnxruntime its logits match to {difference:.1e}.")

@@ -21,6 +21,8 @@ def main(argv: list[str]) -> None:
         records = api.predict(named.model, named.files, **values)
         if named.json:
             print(json.dumps(records, indent=1))
+        elif values.get("csv"):
+            console.note(f"Predictions for {len(records):,} files: {values['csv']}")
         elif read := [record for record in records if "error" not in record]:
             has_classes = all(own["predictions"] and "box" not in own["predictions"][0] for own in read)
             (_show_classes if has_classes else _show_objects)(read)

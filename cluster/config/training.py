@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, Po
 from data_shards.options import SourceOptions
 from pacfno.config import ModelConfig, Section
 
+MIN_RESOLUTION = 4
 MAX_RESOLUTION, MAX_RESOLUTIONS, MAX_WORKERS, MAX_BATCH, MAX_EPOCHS = 4096, 32, 4096, 65_536, 100_000
 
 
@@ -18,7 +19,7 @@ def _ordered(workers: Any) -> Any:
 
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Resolution = Annotated[int, Field(ge=4, le=MAX_RESOLUTION)]
+Resolution = Annotated[int, Field(ge=MIN_RESOLUTION, le=MAX_RESOLUTION)]
 Resolutions = Annotated[tuple[Resolution, ...], Field(max_length=MAX_RESOLUTIONS)]
 BatchSize = Annotated[int, Field(gt=0, le=MAX_BATCH)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -116,6 +117,8 @@ class Config(Section, SourceOptions):
     """Global batch size, over all workers."""
     resolutions: Resolutions = (32, 64, 128)
     """Low resolutions for stage 2 and validation, beside the model's own size."""
+    native_sizes: bool = False
+    """Stage 2 also trains at the sizes that the images have, where those are below the model's."""
     distill: NonNegativeFloat = 0
     """Distillation loss weight. The teacher is the pretrained network at full size, if it knows the classes."""
     precision: Precision = "auto"

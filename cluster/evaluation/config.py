@@ -1,12 +1,21 @@
 """Every key of an evaluation. The docstrings are what `--help` shows."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
-from cluster.config.training import BatchSize, Device, LoaderConfig, Precision, Resolutions, Seed, Workers
+from cluster.config.training import (
+    MAX_RESOLUTIONS,
+    BatchSize,
+    Device,
+    LoaderConfig,
+    Precision,
+    Resolution,
+    Seed,
+    Workers,
+)
 from data_shards.options import SourceOptions
-from data_shards.sources.imagenet_c import CORRUPTIONS, SEVERITIES
+from data_shards.sources.imagenet_c import CORRUPTIONS, MIXED, SEVERITIES
 from pacfno.config import Interpolation, Section
 from pacfno.errors import suggestion
 from pacfno.wavelets.filters import filter_bank
@@ -18,12 +27,13 @@ CORRUPTION_GROUPS = {
     "blur": CORRUPTIONS[3:7],
     "weather": CORRUPTIONS[7:11],
     "digital": CORRUPTIONS[11:15],
+    MIXED: (MIXED,),
 }
 
 
 def _expanded(names: tuple[str, ...], groups: dict[str, tuple[str, ...]], kind: str, chains: bool) -> tuple[str, ...]:
     expanded = tuple(dict.fromkeys(one for name in names for one in groups.get(name, (name,))))
-    for link in (link for name in expanded for link in (name.split("+") if chains else [name])):
+    for link in (link for name in expanded if name not in groups for link in (name.split("+") if chains else [name])):
         if link not in groups["all"]:
             known = [*groups["all"], *groups]
             raise ValueError(f"unknown {kind} {link!r}{suggestion(link, known)}; use {', '.join(known)}")
@@ -37,10 +47,14 @@ class EvaluationConfig(Section, SourceOptions):
     """Output folder, local or s3://; by default under PACFNO_STORAGE."""
     split: Literal["val", "test"] = "val"
     """The split to score. Data without splits is scored whole, less what a model was trained on."""
-    resolutions: Annotated[Resolutions, Field(min_length=1)] | None = None
-    """By default 28, 32, 56, 64, 112, 128 and each model's own; attacks then use only the last."""
+    resolutions: (
+        Annotated[tuple[Resolution | Literal["native"], ...], Field(min_length=1, max_length=MAX_RESOLUTIONS)] | None
+    ) = None
+    """Numbers, or native (as predict takes files); by default 28, 32, 56, 64, 112, 128, the model's, and native."""
     corruptions: tuple[str, ...] = ()
-    """ImageNet-C's names; the groups all, noise, blur, weather, digital; chains like fog+motion_blur."""
+    """ImageNet-C's names; the groups all, noise, blur, weather, digital; chains like fog+motion_blur; mixed."""
+    protocol: Literal["camera", "paper"] | None = None
+    """camera (the default) adds noise, JPEG and pixelation after the reduction; paper corrupts the 224-px crop."""
     severities: Annotated[tuple[Annotated[int, Field(ge=1, le=5)], ...], Field(min_length=1)] = SEVERITIES
     """Corruption severities, from 1 to 5."""
     imagenet_c: str | None = None
@@ -87,8 +101,8 @@ class EvaluationConfig(Section, SourceOptions):
 
     @field_validator("resolutions", "severities")
     @classmethod
-    def _each_once(cls, values: tuple[int, ...] | None) -> tuple[int, ...] | None:
-        return values and tuple(sorted(set(values)))
+    def _each_once(cls, values: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+        return values and tuple(sorted(set(values), key=lambda value: (isinstance(value, str), value)))
 
     @field_validator("denoise_wavelet")
     @classmethod

@@ -14,7 +14,7 @@ from cluster.events import OnEvent, ignore, notes_to
 from cluster.report.tables import evaluation_tables
 from cluster.runs.folder import IDENTITY, REPORT
 from cluster.runs.identity import leased
-from cluster.runs.results import Result, read_results
+from cluster.runs.results import Result
 from data_shards import copies
 from data_shards.manifest import MANIFEST
 from data_shards.prepare import data_kind
@@ -33,10 +33,11 @@ def evaluate(models: Mapping[str, Model | str], config: EvaluationConfig, on_eve
         if {name for _, name in plan.passes} - set(evaluator.saved_results(plan)["finished"]):
             folder.remove(REPORT)  # it would lack the rows that are about to be added
             _launch(plan, on_event)
-        summary = read_results(folder)
+        summary = evaluator.saved_results(plan)
         for table in evaluation_tables(summary):
             on_event({"kind": "table", "table": table})
-        write_report(plan, summary)
+        for paragraph in write_report(plan, summary):
+            note(paragraph)
     note(f"Report: {folder / REPORT}")
     return Result(folder.location, summary)
 

@@ -1,39 +1,49 @@
 """An evaluation as each rank runs it: passes over the images, each of which ends in rows."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from cluster.distributed.context import Context, cudnn_settings
 from cluster.evaluation.metrics import corruption_errors
 from cluster.evaluation.plan import EvaluatedModel, EvaluationPlan
 from cluster.runs import results
-from cluster.runs.folder import RESULTS
+from cluster.runs.folder import PREDICTIONS, RESULTS
+from cluster.runs.predictions import PredictionLog, Spool
+from cluster.runs.recording import Recorder
+from cluster.tasks.base import Scorer
 from data_shards.batches import Batch
 from data_shards.corruptions import CorruptedViews
 from data_shards.loader import ShardLoader
 from data_shards.manifest import ShardSet
+from data_shards.native import Resolution
 from data_shards.pool import LoaderPool
-from data_shards.sources.imagenet_c import split_name
+from data_shards.sources.imagenet_c import MIXED, split_name
 from pacfno import cost
 from pacfno.attacks import create_attack
 from pacfno.backbones import imagenet_synsets
+from pacfno.model import map_by_shape
 
 
 def saved_results(plan: EvaluationPlan) -> dict[str, Any]:
     """What an earlier attempt finished, or results with no rows yet."""
     if plan.folder.has(RESULTS):
-        return results.read_results(plan.folder)
+        saved = results.read_results(plan.folder)
+        saved["data"] = plan.data | saved["data"]  # format 1 has no sizes
+        results.mark_enlarged(saved["rows"], saved["data"])
+        return saved
     config = plan.config
     return {
         "data": plan.data,
         "precision": config.precision,
         "seed": config.seed,
         "corruption_source": "published" if plan.published else "generated",
+        "protocol": None,  # until there are corruption rows
+        "severities": [],
         "denoising": {"wavelet": config.denoise_wavelet, "threshold": config.denoise_threshold}
         if config.denoise
         else None,
@@ -42,6 +52,8 @@ def saved_results(plan: EvaluationPlan) -> dict[str, Any]:
         "attacks": {},
         "corruption_errors": [],
         "rows": [],
+        "comparisons": [],
+        "analysis": {},
     }
 
 
@@ -49,16 +61,27 @@ def evaluate(plan: EvaluationPlan, context: Context) -> None:
     summary = saved_results(plan)
     context.send_start(plan.config.precision)
     with closing(Evaluator(plan, context)) as evaluator, cudnn_settings():
+        if context.rank == 0 and summary.get("predictions"):
+            evaluator.resume_log(summary["predictions"])
         for number, (kind, name) in enumerate(plan.passes):
             if name in summary["finished"]:
                 continue
             context.send("pass", name=name, number=number, passes=len(plan.passes))
-            rows = evaluator.measure(kind, name)
+            rows, recorder = evaluator.measure(kind, name)
             if context.rank == 0:
                 summary["models"] = summary["models"] or {own.name: evaluator.costs(own) for own in plan.models}
-                _add(summary, plan, kind, name, rows)
+                _add(summary, plan, kind, name, rows, recorder)
+                summary["predictions"] = evaluator.log.publish(plan.folder)
                 results.write_results(plan.folder, summary)
                 context.send("saved")
+
+
+class Cell(NamedTuple):
+    """What one row is of."""
+
+    severity: int | None
+    resolution: int | str
+    model: EvaluatedModel
 
 
 class Evaluator:
@@ -67,59 +90,89 @@ class Evaluator:
         processes = self.config.loader.processes
         if processes is None and self.config.corruptions and not plan.published and context.cores > 1:
             processes = context.cores  # corruptions cost more than decoding, even beside a CPU model
-        self.pool = LoaderPool(context.loader_processes(processes))
+        self.pool, self.log = LoaderPool(context.loader_processes(processes)), PredictionLog(plan.shards.classes)
         for evaluated in filter(None, (*plan.models, plan.source)):
             evaluated.to(context.device)
 
     def close(self) -> None:
         self.pool.close()
+        self.log.close()
         for evaluated in filter(None, (*self.plan.models, self.plan.source)):
             evaluated.cpu()
 
-    def measure(self, kind: str, name: str) -> list[results.Row]:
-        context, plan = self.context, self.plan
-        severities = self.config.severities if kind == "corruption" else (None,)
-        # Relative accuracy needs each model's clean score at its own size, asked for or not.
-        wanted = {own: {*plan.resolutions(own, kind), *[own.model.size] * (kind == "clean")} for own in plan.models}
-        resolutions = sorted(set().union(*wanted.values()))
-        cells = [(own, s, r) for own in plan.models for s in severities for r in sorted(wanted[own])]
-        scorers = {cell: cell[0].task.scorer(context) for cell in cells}
-        for batch in context.until_stopped(self.batches(kind, name, resolutions)):
-            for (severity, resolution), view in batch.views.items():
-                images = context.images(view)
-                if kind == "attack" and plan.source:
-                    images = self.attacked(name, plan.source, images, batch)
-                for evaluated in (own for own in plan.models if resolution in wanted[own]):
-                    white_box = kind == "attack" and not plan.source
-                    seen = self.attacked(name, evaluated, images, batch) if white_box else images
-                    with torch.no_grad(), context.autocast(self.config.precision):
-                        scorers[evaluated, severity, resolution].add(
-                            evaluated(seen), batch.only((severity, resolution))
-                        )
-        corruption, attack = name if kind == "corruption" else None, name if kind == "attack" else None
-        return [
-            results.make_row(own.name, r, scorer.score(), corruption, s, attack)
-            for (own, s, r), scorer in scorers.items()
-        ]
+    def resume_log(self, stamp: dict[str, int]) -> None:
+        if self.plan.folder.has(PREDICTIONS):
+            self.log.resume(self.plan.folder, stamp)
+        else:
+            self.context.send("note", text=f"{PREDICTIONS} is gone, so the new one lacks the finished passes.")
 
-    def batches(self, kind: str, name: str, resolutions: list[int]) -> Iterator[Batch]:
+    def measure(self, kind: str, name: str) -> tuple[list[results.Row], Recorder]:
+        """One pass. On rank 0, its lines go to `log`."""
+        recorder, rows = Recorder(self.log, self.plan.shards.classes), []
+        with Spool() as spool:
+            scorers = {cell: cell.model.task.scorer(self.context, spool) for cell in self.cells(kind, name)}
+            self.feed(kind, name, scorers)
+            for cell, scorer in scorers.items():
+                corruption, attack = name if kind == "corruption" else None, name if kind == "attack" else None
+                score, asked = scorer.score(), self.plan.resolutions(cell.model, kind)
+                rows.append(
+                    results.make_row(cell.model.name, cell.resolution, score, corruption, cell.severity, attack)
+                )
+                if self.context.rank == 0 and cell.resolution in asked:
+                    is_headline = kind == "clean" and cell.resolution == asked[-1]
+                    recorder.add(rows[-1], score.outcomes, *self.source(kind, name, cell.severity), is_headline)
+        names = [own.name for own in self.plan.models]
+        return sorted(rows, key=lambda row: names.index(row["model"])), recorder
+
+    def cells(self, kind: str, name: str) -> list[Cell]:
+        """Those of one condition come together, since they are compared."""
+        severities = self.config.severities if kind == "corruption" and name != MIXED else (None,)
+        # Relative accuracy needs each model's clean score at its own size, asked for or not.
+        wanted = {
+            own: {*self.plan.resolutions(own, kind), *[own.model.size] * (kind == "clean")} for own in self.plan.models
+        }
+        resolutions = sorted(set().union(*wanted.values()), key=results.resolution_order)
+        return [Cell(s, r, own) for s in severities for r in resolutions for own in wanted if r in wanted[own]]
+
+    def feed(self, kind: str, name: str, scorers: dict[Cell, Scorer]) -> None:
+        context, source = self.context, self.plan.source
+        by_view: dict[tuple[int | None, Resolution], list[Cell]] = defaultdict(list)
+        for cell in scorers:
+            by_view[cell.severity, cell.model.view(cell.resolution)].append(cell)
+        for batch in context.until_stopped(self.batches(kind, name, list(dict.fromkeys(view for _, view in by_view)))):
+            for key, view in batch.views.items():
+                images = context.images(view)
+                if kind == "attack" and source:
+                    images = self.attacked(name, source, images, batch)
+                for cell in by_view[key]:
+                    seen = self.attacked(name, cell.model, images, batch) if kind == "attack" and not source else images
+                    with torch.no_grad(), context.autocast(self.config.precision):
+                        scorers[cell].add(cell.model(seen), batch.only(key))
+
+    def source(self, kind: str, name: str, severity: int | None) -> tuple[ShardSet, str]:
+        """The shards and the split that a pass reads at a severity."""
+        if self.plan.published and kind == "corruption" and severity:
+            return self.plan.published, split_name(name, severity)
+        return self.plan.shards, self.config.split
+
+    def batches(self, kind: str, name: str, resolutions: list[Resolution]) -> Iterator[Batch]:
         """Views are keyed (severity, resolution), and targets count in the classes of the plan's data."""
         plan, config = self.plan, self.config
         if kind == "corruption" and not plan.published:
             loader = self.loader(plan.shards, config.split, resolutions)
-            yield from self.counted(
-                loader, loader.viewed(CorruptedViews(name, config.severities, resolutions, config.seed))
-            )
+            viewer = CorruptedViews(name, config.severities, resolutions, config.seed, plan.protocol)
+            yield from self.counted(loader, loader.viewed(viewer))
             return
-        shards = plan.published if plan.published and kind == "corruption" else plan.shards
-        labels = torch.tensor([plan.shards.classes.index(own) for own in shards.classes], device=self.context.device)
+        numbers = {own: number for number, own in enumerate(plan.shards.classes)}
         for severity in config.severities if kind == "corruption" else (None,):
-            loader = self.loader(shards, split_name(name, severity) if severity else config.split, resolutions)
+            shards, split = self.source(kind, name, severity)
+            labels = torch.tensor([numbers[own] for own in shards.classes], device=self.context.device)
+            loader = self.loader(shards, split, resolutions)
             for batch in self.counted(loader, loader.epoch()):
                 targets = batch.targets if shards is plan.shards else labels[batch.targets]
                 yield Batch({(severity, r): view for r, view in batch.views.items()}, targets, batch.indices)
 
-    def loader(self, shards: ShardSet, split: str, resolutions: list[int]) -> ShardLoader:
+    def loader(self, shards: ShardSet, split: str, resolutions: list[Resolution]) -> ShardLoader:
         context, config = self.context, self.config
         batch_size = config.batch_size or self.plan.models[0].task.eval_batch_sizes[context.device.type]
         return ShardLoader(
@@ -141,7 +194,12 @@ class Evaluator:
             done += len(batch.targets)
             self.context.send("images", done=min(done * self.context.world_size, loader.count), count=loader.count)
 
-    def attacked(self, name: str, model: EvaluatedModel, images: Tensor, batch: Batch) -> Tensor:
+    def attacked(self, name: str, model: EvaluatedModel, images: Any, batch: Batch) -> Any:
+        if isinstance(images, list):
+            return map_by_shape(
+                lambda alike, at: self.attacked(name, model, alike, Batch({}, batch.targets[at], batch.indices[at])),
+                images,
+            )
         # Each image has noise of its own, so that the result does not depend on the number of workers.
         generators = (
             torch.Generator().manual_seed(hash((self.config.seed, index))) for index in batch.indices.tolist()
@@ -151,7 +209,8 @@ class Evaluator:
         return attack(model, images, batch.targets.to(images.device), 2 * noise.to(images.device) - 1)
 
     def costs(self, evaluated: EvaluatedModel) -> dict[str, Any]:
-        device, resolutions = self.context.device, self.plan.resolutions(evaluated, "clean")
+        device, asked = self.context.device, self.plan.resolutions(evaluated, "clean")
+        resolutions = [r for r in asked if isinstance(r, int)] or [evaluated.model.size]
         images = {str(r): torch.rand(1, *evaluated.model.input_shape(r), device=device) for r in resolutions}
         with self.context.autocast(self.config.precision):
             return {
@@ -165,13 +224,21 @@ class Evaluator:
             }
 
 
-def _add(summary: dict[str, Any], plan: EvaluationPlan, kind: str, name: str, rows: list[results.Row]) -> None:
+def _add(
+    summary: dict[str, Any], plan: EvaluationPlan, kind: str, name: str, rows: list[results.Row], recorder: Recorder
+) -> None:
     config, models = plan.config, summary["models"]
     for row in rows:
         if kind == "clean" and row["resolution"] == models[row["model"]]["size"]:
             models[row["model"]][results.headline_key(row)] = results.headline(row)
     for row in rows:
         results.set_relative(row, models[row["model"]].get(results.headline_key(row)))
+        row["protocol"] = plan.protocol if kind == "corruption" else None
+    results.mark_enlarged(rows, plan.data)
+    summary["comparisons"] = summary.get("comparisons", []) + recorder.comparisons
+    summary["analysis"] = summary.get("analysis", {}) | recorder.analysis
+    if kind == "corruption":
+        summary |= {"protocol": plan.protocol, "severities": list(config.severities)}
     summary["rows"] += [row for row in rows if not config.resolutions or row["resolution"] in config.resolutions]
     summary["finished"].append(name)
     if kind == "attack":

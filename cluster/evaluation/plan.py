@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,16 +13,18 @@ from cluster.distributed.context import Context
 from cluster.errors import RunError
 from cluster.evaluation import samples
 from cluster.evaluation.config import OPERATIONAL, EvaluationConfig
-from cluster.runs.folder import MODEL, RunFolder
-from cluster.runs.identity import Identity, choose_folder, content_digest
+from cluster.runs.folder import MODEL, RESULTS, RunFolder
+from cluster.runs.identity import Identity, choose_folder, content_digest, stored_identity
 from cluster.runs.models import is_stored, open_model, open_upscalers
-from cluster.runs.results import describe_data
+from cluster.runs.predictions import Spool
+from cluster.runs.results import NATIVE, describe_data, read_results
 from cluster.tasks import find_task
 from data_shards import corruptions, storage
 from data_shards.manifest import ShardSet
+from data_shards.native import Resolution
 from data_shards.prepare import open_data
-from data_shards.sources.imagenet_c import CORRUPTIONS, split_name
-from pacfno.model import Classifier, Model
+from data_shards.sources.imagenet_c import CORRUPTIONS, MIXED, split_name
+from pacfno.model import Classifier, Model, map_by_shape
 from pacfno.wavelets.denoise import WaveletDenoise
 
 # Other keys count only where they differ from their defaults, so that a new key changes no stored digest.
@@ -33,6 +35,7 @@ class EvaluatedModel(nn.Module):
     """A model made to choose among the data's classes, in the data's order."""
 
     columns: Tensor
+    denoise: Any
 
     def __init__(self, name: str, model: Model, classes: Sequence[str], denoise: nn.Module | None) -> None:
         super().__init__()
@@ -43,13 +46,23 @@ class EvaluatedModel(nn.Module):
                 f"{model.classes[0]!r} and others); give --data whose classes have its names, or name "
                 "numbered ones with --classes FILE or --classes imagenet"
             )
-        self.name, self.model, self.denoise = name, model, denoise or nn.Identity()
+        self.name, self.model, self.denoise = name, model, denoise
         self.task = find_task(model.config)
         self.register_buffer("columns", torch.tensor([own[wanted] for wanted in classes]))
         self.eval().requires_grad_(False)
 
     def forward(self, images: Any) -> Any:
-        return self.task.select_classes(self.model(self.denoise(images)), self.columns)
+        if self.denoise:
+            images = (
+                map_by_shape(lambda alike, _: self.denoise(alike), images)
+                if isinstance(images, list)
+                else self.denoise(images)
+            )
+        return self.task.select_classes(self.model(images), self.columns)
+
+    def view(self, resolution: int | str) -> Resolution:
+        """What a loader must be asked for."""
+        return resolution if isinstance(resolution, int) else self.task.native(self.model)
 
     def digest(self) -> str:
         config = self.model.config
@@ -67,6 +80,8 @@ class EvaluationPlan:
     models: list[EvaluatedModel]
     source: EvaluatedModel | None  # of transferred attacks
     data: dict[str, Any]  # as the results describe it
+    protocol: corruptions.Protocol
+    has_native: bool  # unless the resolutions are given
 
     @property
     def has_clean(self) -> bool:
@@ -82,10 +97,13 @@ class EvaluationPlan:
             + [("attack", name) for name in self.config.attacks]
         )
 
-    def resolutions(self, evaluated: EvaluatedModel, kind: str) -> tuple[int, ...]:
-        size = evaluated.model.size
-        lower = evaluated.task.eval_resolutions if kind != "attack" else ()
-        return self.config.resolutions or (*(r for r in lower if r < size), size)
+    def resolutions(self, evaluated: EvaluatedModel, kind: str) -> tuple[int | str, ...]:
+        size, task = evaluated.model.size, evaluated.task
+        if self.config.resolutions or kind == "attack":
+            return self.config.resolutions or (size,)
+        # The paper's corruptions are made at one size, which is no image's own.
+        native = self.has_native and task.varies_in_size and (kind == "clean" or self.protocol == "camera")
+        return (*(r for r in task.eval_resolutions if r < size), size, *[NATIVE] * native)
 
 
 def open_models(named: Mapping[str, Model | str], config: EvaluationConfig) -> dict[str, Model]:
@@ -98,6 +116,8 @@ def open_models(named: Mapping[str, Model | str], config: EvaluationConfig) -> d
                 model.interpolate(config.interpolation)
             if upscalers:
                 model.super_resolve(upscalers)
+            if (config.interpolation or upscalers) and model.preprocessing.small == "enlarge":  # the front is to do it
+                model.preprocessing = model.preprocessing.model_copy(update={"small": "crop"})
     return {name: model.to("cpu", torch.float32) for name, model in models.items()}
 
 
@@ -106,7 +126,7 @@ def check_options(models: Mapping[str, Model], config: EvaluationConfig, kind: s
     for name, model in models.items():
         task = find_task(model.config)
         task.check(name, config.data, kind, keys.values_of(config))
-        task.scorer(Context())  # which may need an extra
+        task.scorer(Context(), Spool())  # which may need an extra
         if config.resolutions and not task.multi_resolution:
             raise RunError(f"{config.data} holds {task.samples}, which have one resolution; leave out --resolutions")
 
@@ -138,7 +158,8 @@ def plan_evaluation(
             short_names([config.attack_source])[0], open_model(config.attack_source), shards.classes, None
         )
     shards, scored, left_out = samples.choose(shards, models, paths, config, note)
-    described = describe_data(shards, config.data, scored) | {"trained_images": left_out}
+    stored_as = next(iter(shards.manifest.splits)) if shards.manifest.cropped else config.split
+    described = describe_data(shards, config.data, scored, stored_as) | {"trained_images": left_out}
     values = {
         "command": "evaluate",
         "data": shards.identity,
@@ -146,10 +167,35 @@ def plan_evaluation(
         "models": {evaluated.name: evaluated.digest() for evaluated in wrapped},
         "attack_source": source and source.digest(),
         **keys.flatten(config.model_dump(mode="json", exclude=OPERATIONAL)),
+        "protocol": config.protocol if config.protocol and not published else "camera",  # or imagenet_c decides
     }
-    identity = Identity(values, keys.values_of(EvaluationConfig()))
+    identity = Identity(values, keys.values_of(EvaluationConfig(protocol="camera")))
     folder = choose_folder(config.out, "evaluations", wrapped[0].name, identity)
-    return EvaluationPlan(config, identity, folder, shards, published, wrapped, source, described)
+    earlier = _earlier_results(folder, identity)
+    protocol = _protocol(config, bool(published), earlier.get("protocol"), folder, note)
+    # An evaluation that began without native rows ends without them, so that its tables have no holes.
+    has_native = not earlier or any(row["resolution"] == NATIVE for row in earlier.get("rows", ()))
+    return EvaluationPlan(config, identity, folder, shards, published, wrapped, source, described, protocol, has_native)
+
+
+def _earlier_results(folder: RunFolder, identity: Identity) -> dict[str, Any]:
+    """Those of this evaluation, under whichever protocol."""
+    stored = folder.has(RESULTS) and stored_identity(folder)
+    is_ours = stored and not replace(identity, ignored=frozenset({"protocol"})).changes(stored)
+    return read_results(folder) if is_ours else {}
+
+
+def _protocol(
+    config: EvaluationConfig, published: bool, earlier: str | None, folder: RunFolder, note: Callable[[str], None]
+) -> corruptions.Protocol:
+    """`earlier` is that of the corruption rows that the folder has."""
+    if earlier != "paper_no_jpeg":
+        return "paper" if published else config.protocol or "camera"
+    made = f"{folder.location} holds corruptions of release 0.2.1 or before, under the paper's protocol without JPEG"
+    if config.protocol:
+        raise RunError(f"{made}; for --protocol {config.protocol}, choose another --out")
+    note(f"{made}, and any more are made alike. For the camera protocol and native rows, choose another --out.")
+    return "paper_no_jpeg"
 
 
 def short_names(models: Sequence[str]) -> list[str]:
@@ -166,6 +212,8 @@ def short_names(models: Sequence[str]) -> list[str]:
 def _check_published(published: ShardSet, shards: ShardSet, config: EvaluationConfig) -> None:
     if not published.manifest.cropped:
         raise RunError(f"{config.imagenet_c} is not ImageNet-C; it should hold folders like fog/1/n01440764")
+    if config.protocol == "camera" or MIXED in config.corruptions:
+        raise RunError("ImageNet-C's files have the paper's protocol, and no mixed; leave out --protocol and mixed")
     if not config.corruptions:
         raise RunError("--imagenet_c needs --corruptions to say which to read, such as all")
     if unknown := set(published.classes) - set(shards.classes):

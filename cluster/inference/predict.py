@@ -1,7 +1,6 @@
 """Inputs in, a model's predictions out, in this process."""
 
 import io
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy, deepcopy
@@ -15,8 +14,9 @@ from cluster.distributed.context import Context, cudnn_settings
 from cluster.errors import RunError
 from cluster.inference.config import PredictionConfig
 from cluster.inference.inputs import Source, list_sources
+from cluster.runs.results import to_csv
 from cluster.tasks import find_task
-from cluster.tasks.base import Input
+from cluster.tasks.base import Input, Task
 from data_shards import storage
 from data_shards.errors import DataError
 from data_shards.parallel import usable_cores
@@ -40,7 +40,17 @@ def predict(model: Model, images: Any, config: PredictionConfig) -> list[Record]
         records = [record for group in groups for record in _predict_batch(model, group, config, context, pool)]
     if config.draw:
         _draw(model, sources, records, storage.absolute(config.draw))
+    if config.csv:
+        lines = (line for record in records for line in _lines(record, task))
+        storage.write(storage.absolute(config.csv), to_csv(lines).encode(errors="backslashreplace"))
     return records
+
+
+def _lines(record: Record, task: type[Task]) -> list[dict[str, Any]]:
+    """A file that could not be read, or in which nothing was found, still has its line."""
+    first = {"file": record["image"], "resolution": record.get("resolution"), "predicted": None, "name": None}
+    first |= {"probability": None, "error": record.get("error")}
+    return [first | own for own in task.csv_lines(record.get("predictions", [])) or [{}]]
 
 
 def _for_inference(model: Model, device: torch.device) -> Model:
@@ -55,17 +65,16 @@ def _predict_batch(
     task = find_task(model.config)
     records: list[Record] = [{"image": source.name} for source in sources]
     reads = [pool.submit(lambda own: task.read(own.content(), str(own.name), model), source) for source in sources]
-    by_shape: dict[torch.Size, list[tuple[Record, Input]]] = defaultdict(list)
+    readable: list[tuple[Record, Input]] = []
     for record, read in zip(records, reads, strict=True):
         try:
-            by_shape[read.result().pixels.shape].append((record, read.result()))
+            readable.append((record, read.result()))
         except DataError as error:
             record["error"] = str(error)
-    for shape, alike in by_shape.items():
-        outputs = model(context.images(torch.stack([given.pixels for _, given in alike])))
-        for (record, given), output in zip(alike, outputs, strict=True):
-            found = task.predictions(model, output, given, config.top, config.least_score)
-            record |= {"resolution": min(shape[1:]), "predictions": found}
+    outputs = model(context.images([given.pixels for _, given in readable])) if readable else []
+    for (record, given), output in zip(readable, outputs, strict=True):
+        found = task.predictions(model, output, given, config.top, config.least_score)
+        record |= {"resolution": given.resolution, "predictions": found}
     return records
 
 

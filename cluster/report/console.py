@@ -78,7 +78,11 @@ class _Display:
 
     def on_table(self, event: Event) -> None:
         self.bar.stop()
-        show_table(*event["table"])
+        table = event["table"]
+        show_table(table.title, table.header, table.rows)
+        if table.caption:
+            note(table.caption)
+            note("")
 
     def on_plan(self, event: Event) -> None:
         self.steps = event["steps"]
@@ -106,7 +110,9 @@ class _Display:
         self.status("validating")
 
     def on_validation(self, event: Event) -> None:
-        scores = ", ".join(f"{results.headline(row):.1f} at {row['resolution']} px" for row in event["rows"])
+        scores = ", ".join(
+            f"{results.headline(row):.1f} at {tables.resolution_name(row, long=True)}" for row in event["rows"]
+        )
         note(f"{results.headline_name(event['rows'][0])} at step {event['step']}: {scores}")
 
     def on_pass(self, event: Event) -> None:

@@ -10,7 +10,9 @@ import jinja2
 import matplotlib
 import matplotlib.figure
 import numpy as np
+from matplotlib.text import Text
 
+from cluster.report.lettering import Key
 from cluster.report.tables import Table
 from cluster.runs.folder import REPORT, RunFolder
 
@@ -38,6 +40,29 @@ class Figure(NamedTuple):
     width: int
 
 
+class Matrix(NamedTuple):
+    title: str
+    caption: str
+    names: list[str]
+    counts: list[list[int]]
+
+
+class Card(NamedTuple):
+    jpeg: bytes
+    truth: str
+    answer: str
+    file: str
+
+
+class Gallery(NamedTuple):
+    title: str
+    caption: str
+    cards: list[Card]
+
+
+Part = Figure | Table | Matrix | Gallery | None
+
+
 def canvas(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple[matplotlib.figure.Figure, Any]:
     """A figure, sized in inches, and its axes as a flat array."""
     figure = matplotlib.figure.Figure((width, height), layout="constrained")
@@ -45,13 +70,19 @@ def canvas(width: float, height: float, rows: int = 1, columns: int = 1) -> tupl
 
 
 def render(title: str, caption: str, figure: matplotlib.figure.Figure) -> Figure:
-    file = io.BytesIO()
+    file, key = io.BytesIO(), Key()
+    for text in figure.findobj(Text):
+        text.set_text(key.label(text.get_text()))
     figure.savefig(file, format="png", dpi=DPI)
-    return Figure(title, caption, file.getvalue(), round(figure.get_figwidth() * CSS_PIXELS_PER_INCH))
+    return Figure(title, caption + key.caption(), file.getvalue(), round(figure.get_figwidth() * CSS_PIXELS_PER_INCH))
 
 
-def write_page(folder: RunFolder, title: str, summary: str, parts: Sequence[Figure | Table | None]) -> None:
+def write_page(
+    folder: RunFolder, title: str, summary: str, parts: Sequence[Part], findings: Sequence[str] = ()
+) -> None:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    folder.write(REPORT, template.render(title=title, summary=summary, parts=[part for part in parts if part]))
+    folder.write(
+        REPORT, template.render(title=title, summary=summary, findings=findings, parts=list(filter(None, parts)))
+    )

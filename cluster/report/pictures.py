@@ -8,6 +8,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from cluster.report.document import Figure, canvas, render, styled
+from cluster.report.lettering import is_drawable
 from pacfno.diagnostics import feature_maps, spectral_response
 from pacfno.fourier.pacfno import PACFNO
 from pacfno.labels import readable
@@ -29,8 +30,13 @@ def image_grid(title: str, caption: str, columns: Mapping[str, Tensor], classes:
             )
             axes.set(xticks=[], yticks=[], frame_on=False)
             axes.set_title(name if row == 0 else "", fontsize=8)
-            axes.set_ylabel(textwrap.fill(readable(classes[row]), 18, max_lines=2) if column == 0 else "", fontsize=7)
+            axes.set_ylabel(_wrapped(readable(classes[row])) if column == 0 else "", fontsize=7)
     return render(title, caption, figure)
+
+
+def _wrapped(name: str) -> str:
+    """A name that cannot be drawn goes to the caption, and must be whole there."""
+    return textwrap.fill(name, 18, max_lines=2) if is_drawable(name) else name
 
 
 @styled

@@ -2,9 +2,10 @@
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 from cluster.runs.lease import Lease
 from data_shards import storage
@@ -16,11 +17,12 @@ METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
 RESULTS = "results.json"
 RESULTS_CSV = "results.csv"
+PREDICTIONS = "predictions.csv"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 STUDY = "study.log"
 TRIALS = "trials"
-OUTPUTS = {CONFIG, METRICS, MODEL, RESULTS, RESULTS_CSV, REPORT, STUDY, "best.yaml", "trials.csv"}
+OUTPUTS = {CONFIG, METRICS, MODEL, RESULTS, RESULTS_CSV, PREDICTIONS, REPORT, STUDY, "best.yaml", "trials.csv"}
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,15 @@ class RunFolder:
         if self.lease:
             self.lease.check()
 
-    def write(self, name: str, content: bytes | str) -> None:
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
         with storage.writing(self / name) as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             self.check_lease()  # as late as can be: the file appears when this block ends
+
+    def write(self, name: str, content: bytes | str) -> None:
+        with self.writing(name) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
 
     def remove(self, *names: str) -> None:
         for name in names:

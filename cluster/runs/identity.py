@@ -18,7 +18,7 @@ from cluster.runs.folder import CHECKPOINTS, IDENTITY, MODEL, OUTPUTS, RESULTS, 
 from cluster.runs.lease import hold_lease
 from data_shards import storage
 from data_shards.errors import MissingFile
-from data_shards.manifest import ShardSet
+from data_shards.manifest import ShardSet, Sizes
 from pacfno.pretrained import Weights
 
 WEIGHTS = "starting_weights"  # a digest of the content that these keys name:
@@ -50,13 +50,19 @@ class Identity:
         return hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def training_identity(config: Config, data: str, *weights: Weights | None, **more: Any) -> Identity:
-    """`data` is the shard set's own identity. A sweep has several `weights`."""
-    values = keys.values_of(config)
+def training_identity(config: Config, shards: ShardSet, *weights: Weights | None, **more: Any) -> Identity:
+    """A sweep has several `weights`."""
+    values = keys.values_of(config) | {"native_sizes": bool(training_sizes(config, shards))}
     deciding = {key: value for key, value in values.items() if not is_operational(key)}
     digests = sorted({_weights_digest(own) for own in weights if own})
-    identity = {"command": "train", "data": data, WEIGHTS: digests, **deciding, **more}
+    identity = {"command": "train", "data": shards.identity, WEIGHTS: digests, **deciding, **more}
     return Identity(identity, keys.values_of(Config()), frozenset(ignored_keys(values)))
+
+
+def training_sizes(config: Config, shards: ShardSet) -> Sizes | None:
+    """For `native_sizes`. Shards of formats 1 and 2 record none, so a run on them goes on as it began."""
+    train = shards.manifest.splits.get("train")
+    return train.sources.short_side if config.native_sizes and train and train.sources else None
 
 
 def content_digest(description: str, tensors: Iterable[Tensor]) -> str:

@@ -6,13 +6,19 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
+import numpy as np
+
+from cluster.errors import RunError
 from cluster.runs.folder import REPORT, RESULTS, RESULTS_CSV, RunFolder
-from data_shards import storage
+from data_shards import storage, survey
 from data_shards.manifest import ShardSet
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+NATIVE: Final = "native"  # the resolution at which each image is taken as `predict` takes it
+Z_95 = 1.959964
+FAR_FEWER = 0.75  # of a resolution: a side below this has about half the pixels
 CONDITION = ("model", "resolution", "corruption", "severity", "attack")
 
 Row = dict[str, Any]
@@ -40,11 +46,12 @@ class Result:
 class Score(NamedTuple):
     samples: int
     metrics: dict[str, Any]  # in percent
+    outcomes: np.ndarray | None = None  # a classifier's, for each sample in order; see `predictions.OUTCOME`
 
 
 def make_row(
     model: str,
-    resolution: int,
+    resolution: int | str,
     score: Score,
     corruption: str | None = None,
     severity: int | None = None,
@@ -70,11 +77,27 @@ def headline(row: Row) -> float:
     return float(row["metrics"][headline_key(row)])
 
 
+def resolution_order(resolution: Any) -> float:
+    return math.inf if resolution == NATIVE else float(resolution)
+
+
+def headline_row(rows: Iterable[Row]) -> Row:
+    """The native one or, without that, the largest."""
+    return max(rows, key=lambda row: resolution_order(row["resolution"]))
+
+
+def mark_enlarged(rows: Iterable[Row], data: dict[str, Any]) -> None:
+    """Say of each row whether a tenth of the images, or more, have far fewer pixels than its resolution."""
+    for row in rows:
+        small = data["short_side"]["tenth_percentile"] if data.get("short_side") else math.inf
+        row["enlarged"] = row["resolution"] != NATIVE and small < FAR_FEWER * row["resolution"]
+
+
 def headline_name(row: Row) -> str:
     return {"ap": "AP", "top1": "Top-1"}[headline_key(row)]
 
 
-def wilson_interval(hits: int, count: int, z: float = 1.959964) -> tuple[float, float]:
+def wilson_interval(hits: int, count: int, z: float = Z_95) -> tuple[float, float]:
     """The 95% interval of an accuracy, in percent, for the sampling of the images alone."""
     centre = (hits + z * z / 2) / (count + z * z)
     reach = z * math.sqrt(hits * (count - hits) / count + z * z / 4) / (count + z * z)
@@ -95,28 +118,44 @@ def write_results(folder: RunFolder, results: dict[str, Any]) -> None:
         {**{key: value for key, value in row.items() if key != "metrics"}, **row["metrics"]} for row in results["rows"]
     ]
     folder.write(RESULTS_CSV, to_csv(rows))
-    folder.write(RESULTS, json.dumps({"format_version": FORMAT_VERSION, **results}, indent=1))
+    folder.write(RESULTS, json.dumps(results | {"format_version": FORMAT_VERSION}, indent=1))
 
 
 def read_results(folder: RunFolder) -> dict[str, Any]:
-    return dict(json.loads(storage.read(folder / RESULTS)))
+    results = dict(json.loads(storage.read(folder / RESULTS)))
+    if (version := results.get("format_version", 1)) > FORMAT_VERSION:
+        raise RunError(
+            f"{folder / RESULTS} has results format {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade pacfno"
+        )
+    return _from_format_1(results) if version == 1 and "finished" in results else results
+
+
+def _from_format_1(evaluation: dict[str, Any]) -> dict[str, Any]:
+    """Its generated corruptions came before the reduction, all of them, and passed through no JPEG."""
+    protocol = "paper" if evaluation["corruption_source"] == "published" else "paper_no_jpeg"
+    corrupted = [row for row in evaluation["rows"] if row["corruption"]]
+    for row in evaluation["rows"]:
+        row["protocol"] = protocol if row["corruption"] else None
+    severities = sorted({row["severity"] for row in corrupted})
+    return evaluation | {"protocol": protocol if corrupted else None, "severities": severities}
 
 
 def to_csv(rows: Iterable[Mapping[str, Any]]) -> str:
     rows, text = list(rows), io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()
-    writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
+    writer.writerows({key: as_text(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
 
 
-def _as_text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     """A spreadsheet would run a name that starts like a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
 
 
-def describe_data(shards: ShardSet, name: str, split: str) -> dict[str, Any]:
-    """Names the data without its path, since results get published."""
+def describe_data(shards: ShardSet, name: str, split: str, stored_as: str) -> dict[str, Any]:
+    """Names the data without its path, since results get published. `stored_as` is the split that has the samples."""
     manifest = shards.manifest
     return {
         "name": name.rstrip("/").rpartition("/")[2],
@@ -126,4 +165,5 @@ def describe_data(shards: ShardSet, name: str, split: str) -> dict[str, Any]:
         "classes": len(manifest.classes),
         "generated": manifest.generated,
         "skipped_images": len(manifest.skipped),
+        "short_side": None if shards.kind == "voxels" else survey.short_sides(shards, stored_as).model_dump(),
     }

@@ -11,16 +11,17 @@ from cluster.config.recipes import DEFAULTS
 from cluster.config.training import Config
 from cluster.distributed.context import Context
 from cluster.errors import RunError
+from cluster.runs.predictions import Spool
 from cluster.runs.results import Score
 from data_shards import images
 from data_shards.batches import Batch
-from data_shards.manifest import Kind
-from data_shards.views import CROP_FRACTION, as_tensor
+from data_shards.manifest import Kind, ShardSet
+from data_shards.native import Resolution
 from pacfno.labels import readable
 from pacfno.model import Model
 
 if TYPE_CHECKING:
-    from cluster.report.document import Figure  # matplotlib is slow to import, so tasks do that when they draw
+    from cluster.report.document import Figure, Part  # matplotlib is slow to import, so tasks do that when they draw
 
 Prediction = dict[str, Any]
 
@@ -43,6 +44,7 @@ class Input(NamedTuple):
     """One file as a model takes it."""
 
     pixels: Tensor  # uint8
+    resolution: int  # the side that the model is given, or the file's own if that is less
     original: tuple[int, int] = (0, 0)  # the upright image's width and height
 
 
@@ -57,6 +59,7 @@ class Task(ABC):
     fixed_shapes: ClassVar[bool] = True  # so that cuDNN's search for the best kernels pays
     multi_resolution: ClassVar[bool] = True
     eval_resolutions: ClassVar[tuple[int, ...]] = ()  # by default, beside the model's own size
+    varies_in_size: ClassVar[bool] = False  # files differ in the size of their input, so `native` says something new
     eval_batch_sizes: ClassVar[dict[str, int]] = {"cpu": 8, "cuda": 128}
     draws_predictions: ClassVar[bool] = False
 
@@ -88,7 +91,12 @@ class Task(ABC):
 
     @staticmethod
     @abstractmethod
-    def scorer(context: Context) -> Scorer: ...
+    def scorer(context: Context, spool: Spool) -> Scorer: ...
+
+    @staticmethod
+    def native(model: Model) -> Resolution:
+        """What a loader must be asked for, to give each sample as `read` does."""
+        return model.size
 
     @staticmethod
     @abstractmethod
@@ -105,6 +113,11 @@ class Task(ABC):
         """From the output for one input."""
 
     @staticmethod
+    @abstractmethod
+    def csv_lines(predictions: list[Prediction]) -> list[dict[str, Any]]:
+        """One file's predictions, for `predict --csv`."""
+
+    @staticmethod
     def draw(content: bytes, predictions: list[Prediction], model: Model) -> Image:
         """The file's picture with its predictions on it, if `draws_predictions`."""
         raise NotImplementedError
@@ -118,11 +131,21 @@ class Task(ABC):
         """What a report shows of a model at work."""
         return []
 
+    @classmethod
+    def failures(cls, name: str, analysis: dict[str, Any], shards: ShardSet, split: str) -> list["Part"]:
+        """What a report shows of an analysis of the outcomes that the task's scorer gave."""
+        return []
+
+    @staticmethod
+    def mirror_pairs(analysis: dict[str, Any], shards: ShardSet, split: str) -> list[tuple[str, str]]:
+        """Classes that the model confuses, and that a flip turns into each other."""
+        return []
+
 
 def prediction(model: Model, label: int, probability: float) -> Prediction:
     return {"class": model.classes[label], "name": readable(model.classes[label]), "probability": probability}
 
 
-def decoded_for(picture: images.Picture, size: int) -> Tensor:
-    """uint8 (3, h, w). A camera's photo is decoded smaller, to no less than twice what a model of `size` needs."""
-    return as_tensor(picture.pixels(spare=min(picture.height, picture.width) * CROP_FRACTION / size / 2))
+def csv_cells(found: Prediction, suffix: str = "") -> dict[str, Any]:
+    cells = {"predicted": found["class"], "name": found["name"], "probability": round(found["probability"], 4)}
+    return {column + suffix: value for column, value in cells.items()}

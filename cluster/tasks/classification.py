@@ -4,30 +4,35 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
+import numpy as np
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms import v2
 
 from cluster.config.training import Config
 from cluster.distributed.context import Context
-from cluster.runs.results import Score, accuracy
-from cluster.tasks.base import Input, Prediction, Task, decoded_for, prediction
+from cluster.runs.predictions import Spool
+from cluster.tasks import mirroring
+from cluster.tasks.accuracy import Accuracy
+from cluster.tasks.base import Input, Prediction, Task, csv_cells, prediction
 from cluster.tasks.distillation import Distillation
+from data_shards import survey
 from data_shards.batches import Batch
 from data_shards.images import Picture
-from data_shards.manifest import Kind
-from data_shards.views import CROP_FRACTION, centre_crop, centre_view
+from data_shards.manifest import Kind, ShardSet
+from data_shards.native import NativeView, Resolution
 from pacfno.fourier.resample import reduce_to
 from pacfno.model import Model
 
 if TYPE_CHECKING:
-    from cluster.report.document import Figure
+    from cluster.report.document import Figure, Part
 
 
 class Classification(Task):
     kind: ClassVar[Kind] = "images"
     eval_resolutions: ClassVar[tuple[int, ...]] = (28, 32, 56, 64, 112, 128)  # the PAC-FNO paper's
+    varies_in_size = True
 
     def __init__(self, model: Model, teacher: Model | None, config: Config, context: Context) -> None:
         self.context, self.size, self.smoothing = context, model.size, config.augment.label_smoothing
@@ -54,8 +59,12 @@ class Classification(Task):
         return loss + self.distillation.loss(*full_size) if self.distillation else loss
 
     @staticmethod
-    def scorer(context: Context) -> "Accuracy":
-        return Accuracy(context)
+    def scorer(context: Context, spool: Spool) -> Accuracy:
+        return Accuracy(context, spool)
+
+    @staticmethod
+    def native(model: Model) -> Resolution:
+        return native_view(model)
 
     @staticmethod
     def select_classes(outputs: Tensor, columns: Tensor) -> Tensor:
@@ -63,16 +72,18 @@ class Classification(Task):
 
     @staticmethod
     def read(content: bytes, name: str, model: Model) -> Input:
-        """A large image is cropped as in evaluation. A small one keeps its resolution."""
-        picture, size = Picture(content, model.white_level, strict=True), model.size
-        shortest, image = min(picture.height, picture.width), decoded_for(picture, size)
-        large = shortest > size / CROP_FRACTION
-        return Input(centre_view(image, size) if large else centre_crop(image, min(shortest, size)))
+        picture = Picture(content, model.white_level, strict=True)
+        return Input(native_view(model)(picture), min(picture.height, picture.width, model.size))
 
     @staticmethod
     def predictions(model: Model, output: Tensor, given: Input, top: int, least_score: float) -> list[Prediction]:
         best = output.softmax(dim=0).topk(min(top, len(model.classes)))
         return list(map(partial(prediction, model), best.indices.tolist(), best.values.tolist()))
+
+    @staticmethod
+    def csv_lines(predictions: list[Prediction]) -> list[dict[str, Any]]:
+        ranked = (csv_cells(own, f"_{rank}" * (rank > 1)) for rank, own in enumerate(predictions, 1))
+        return [{column: value for cells in ranked for column, value in cells.items()}]
 
     @staticmethod
     def contact_sheet(batch: Batch, classes: Sequence[str], resolutions: Sequence[int]) -> "Figure":
@@ -88,22 +99,32 @@ class Classification(Task):
         view = batch.views[model.size]
         return [branch_responses(name, model), noise_in_features(name, model, view, labels(batch, classes))]
 
+    @classmethod
+    def failures(cls, name: str, analysis: dict[str, Any], shards: ShardSet, split: str) -> list["Part"]:
+        from cluster.report import failures
+
+        mistaken = survey.contents(shards, split, np.array([own["position"] for own in analysis["mistakes"]]))
+        return [
+            failures.size_table(name, analysis),
+            *failures.class_tables(name, analysis),
+            failures.confusions(name, analysis, len(shards.classes)),
+            failures.gallery(name, analysis, map(cls.shown, mistaken)),
+        ]
+
+    @staticmethod
+    def shown(content: memoryview) -> Image.Image:
+        """A stored sample, for people."""
+        return Image.fromarray(Picture(content).pixels())
+
+    @staticmethod
+    def mirror_pairs(analysis: dict[str, Any], shards: ShardSet, split: str) -> list[tuple[str, str]]:
+        return mirroring.mirror_pairs(analysis["confusions"], shards, split)
+
+
+def native_view(model: Model) -> NativeView:
+    """The one way from an image to a classifier's input, for validation, evaluation, prediction and export."""
+    return NativeView(model.size, **model.preprocessing.model_dump())
+
 
 def labels(batch: Batch, classes: Sequence[str]) -> list[str]:
     return [classes[label] if classes else "" for label in batch.targets.tolist()]
-
-
-class Accuracy:
-    """Counts stay on the device until the end. Logits that are not finite hit nothing."""
-
-    def __init__(self, context: Context) -> None:
-        self.context, self.tally = context, torch.zeros(3, dtype=torch.int64, device=context.device)
-
-    def add(self, outputs: Tensor, batch: Batch) -> None:
-        targets = batch.targets.to(self.context.device, non_blocking=True)
-        hits = outputs.topk(min(5, outputs.shape[1])).indices == targets[:, None]
-        hits &= outputs.isfinite().all(dim=1, keepdim=True)
-        self.tally += torch.stack([torch.ones_like(targets).sum(), hits[:, 0].sum(), hits.sum()])
-
-    def score(self) -> Score:
-        return accuracy(*self.context.sum(self.tally).tolist())

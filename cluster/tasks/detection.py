@@ -9,11 +9,13 @@ from torch import Tensor
 
 from cluster.distributed.context import Context
 from cluster.report.drawing import with_boxes
+from cluster.report.lettering import Key
+from cluster.runs.predictions import Spool
 from cluster.tasks.average_precision import AveragePrecision, box_scale
-from cluster.tasks.base import IMAGE_OPTIONS, Input, Prediction, Task, decoded_for, prediction
+from cluster.tasks.base import IMAGE_OPTIONS, Input, Prediction, Task, csv_cells, prediction
 from data_shards.batches import Batch
 from data_shards.images import Picture
-from data_shards.views import as_tensor, detection_views
+from data_shards.views import as_tensor, detection_views, reduced_pixels
 from pacfno.detector import Objects
 from pacfno.model import Model
 
@@ -47,7 +49,7 @@ class Detection(Task):
         return len(examples[0]) * torch.stack([loss.float() for loss in model(*examples).values()]).sum()
 
     @staticmethod
-    def scorer(context: Context) -> AveragePrecision:
+    def scorer(context: Context, spool: Spool) -> AveragePrecision:
         return AveragePrecision(context)
 
     @staticmethod
@@ -61,8 +63,8 @@ class Detection(Task):
     @staticmethod
     def read(content: bytes, name: str, model: Model) -> Input:
         picture = Picture(content, model.white_level, strict=True)
-        (view,) = detection_views(decoded_for(picture, model.size), [model.size])
-        return Input(view, (picture.width, picture.height))
+        (view,) = detection_views(reduced_pixels(picture, model.size), [model.size])
+        return Input(view, min(view.shape[1:]), (picture.width, picture.height))
 
     @staticmethod
     def predictions(model: Model, output: Objects, given: Input, top: int, least_score: float) -> list[Prediction]:
@@ -75,30 +77,38 @@ class Detection(Task):
         ]
 
     @staticmethod
+    def csv_lines(predictions: list[Prediction]) -> list[dict[str, Any]]:
+        return [
+            csv_cells(own) | dict(zip(("left", "top", "right", "bottom"), own["box"], strict=True))
+            for own in predictions
+        ]
+
+    @staticmethod
     def draw(content: bytes, predictions: list[Prediction], model: Model) -> Image:
         boxes, names = torch.tensor([own["box"] for own in predictions]), [own["name"] for own in predictions]
         scores = [f"{own['probability']:.0%}" for own in predictions]
-        return with_boxes(as_tensor(Picture(content, model.white_level).pixels()), boxes, names, scores)
+        key = Key({name: number for number, name in enumerate(model.classes, 1)})  # a file has no caption
+        return with_boxes(as_tensor(Picture(content, model.white_level).pixels()), boxes, names, key, scores)
 
     @staticmethod
     def contact_sheet(batch: Batch, classes: Sequence[str], resolutions: Sequence[int]) -> "Figure":
         from cluster.report.pictures import INPUTS, image_row
 
-        drawn = []
+        drawn, key = [], Key()
         for view, target in zip(batch.views[max(resolutions)], batch.targets, strict=True):
             boxes = target["boxes"] * box_scale(view.shape[2], view.shape[1])
-            drawn.append(with_boxes(view, boxes, [classes[label] for label in target["labels"].tolist()]))
-        return image_row(INPUTS, "The images, with their annotations.", drawn)
+            drawn.append(with_boxes(view, boxes, [classes[label] for label in target["labels"].tolist()], key))
+        return image_row(INPUTS, f"The images, with their annotations.{key.caption()}", drawn)
 
     @staticmethod
     @torch.no_grad()
     def figures(name: str, model: Model, batch: Batch, classes: Sequence[str]) -> list["Figure | None"]:
         from cluster.report.pictures import image_row
 
-        drawn = []
+        drawn, key = [], Key()
         for view in batch.views[model.size]:
             (found,) = model([view / 255])
             shown = found["scores"] >= SHOWN_SCORE
             names = [model.classes[label] for label in found["labels"][shown].tolist()]
-            drawn.append(with_boxes(view, found["boxes"][shown], names))
-        return [image_row(f"Detections: {name}", f"Those with a score of {SHOWN_SCORE} or more.", drawn)]
+            drawn.append(with_boxes(view, found["boxes"][shown], names, key))
+        return [image_row(f"Detections: {name}", f"Those with a score of {SHOWN_SCORE} or more.{key.caption()}", drawn)]

@@ -1,8 +1,10 @@
 """The figures of a report that show a few samples, and what models make of them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from cluster.report.document import Figure
+from cluster.report.document import Figure, Part
+from cluster.report.findings import findings
 from cluster.tasks import default_task, find_task
 from data_shards.loader import ShardLoader
 from data_shards.manifest import ShardSet
@@ -15,7 +17,20 @@ def sample_figures(
     """The first is the contact sheet."""
     sizes = sorted({*resolutions, *(model.size for model in models.values())})
     batch = next(ShardLoader(shards, split, min(count, shards.split(split).count), sizes).epoch())
-    figures: list[Figure | None] = [default_task(shards.kind).contact_sheet(batch, shards.classes, resolutions)]
+    figures: list[Figure | None] = [
+        default_task(shards.kind).contact_sheet(batch, shards.classes, resolutions or sizes)
+    ]
     for name, model in models.items():
         figures += find_task(model.config).figures(name, model, batch, shards.classes)
     return figures
+
+
+def diagnose(
+    results: dict[str, Any], name: str, model: Model, shards: ShardSet, split: str, flips: bool | None = None
+) -> tuple[str, list[Part]]:
+    """A paragraph on a model, and the parts of a report that show where it fails."""
+    task, analysis = find_task(model.config), results.get("analysis", {}).get(name)
+    if not analysis:
+        return findings(results, name), []
+    mirrored = task.mirror_pairs(analysis, shards, split) if flips is not False else []
+    return findings(results, name, mirrored, bool(flips)), task.failures(name, analysis, shards, split)

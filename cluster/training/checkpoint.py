@@ -14,7 +14,7 @@ from pacfno.errors import DamagedFile
 from pacfno.saving import deserialise, serialise
 
 FORMAT = "pacfno-checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from cluster.config.training import Config
 from cluster.distributed.context import Context
 from cluster.errors import RunError
 from cluster.runs.folder import RunFolder
-from cluster.runs.identity import Identity, choose_folder, training_identity
+from cluster.runs.identity import Identity, choose_folder, training_identity, training_sizes
+from cluster.runs.predictions import Spool
 from cluster.runs.trained import inherited_digests
 from cluster.tasks import find_task
 from cluster.training.optimizer import peak_rates
-from cluster.training.schedule import Stage, all_resolutions, plan_stages
+from cluster.training.schedule import Stage, all_resolutions, native_resolutions, plan_stages
 from data_shards import storage
 from data_shards.leaks import VALIDATION_SHARE
 from data_shards.manifest import ShardSet
@@ -49,6 +50,11 @@ class TrainingPlan:
     def validation_split(self) -> str:
         return "holdout" if self.config.holdout else "val"
 
+    @property
+    def validation_source(self) -> str:
+        """The stored split in which the validation samples lie."""
+        return "train" if self.config.holdout else "val"
+
 
 def model_name(config: Config) -> str:
     model = config.model
@@ -72,7 +78,7 @@ def check_options(config: Config, kind: str) -> None:
     """The checks that need only the kind of the data, and no weights."""
     task = find_task(config.model)
     task.check(model_name(config), config.data, kind, keys.values_of(config))
-    task.scorer(Context())  # which may need an extra
+    task.scorer(Context(), Spool())  # which may need an extra
     _check_batch(config)
 
 
@@ -94,7 +100,7 @@ def plan_training(
     requested: Config, shards: ShardSet, weights: Weights | None, note: Callable[[str], None]
 ) -> TrainingPlan:
     """Raises on the mistakes that depend on the data. Writes nothing."""
-    config, identity = requested, training_identity(requested, shards.identity, weights)
+    config, identity = requested, training_identity(requested, shards, weights)
     folder = choose_folder(config.out, "runs", model_name(config), identity)
     if list(shards.manifest.splits) == ["train"] and shards.classes and not config.holdout:
         if "group_column" in shards.manifest.options:
@@ -112,7 +118,10 @@ def plan_training(
     if ignored := config.model.ignored_keys:
         note(f"The {config.model.front} front ignores {' and '.join(ignored)}.")
     size = start.model.size
-    stages = plan_stages(config, size, count // config.batch_size)
+    native = native_resolutions(config, size, training_sizes(config, shards))
+    stages = plan_stages(config, size, count // config.batch_size, native)
+    if native and config.stage2.epochs:
+        note(f"Stage 2 also trains at the images' own sizes: {', '.join(map(str, native))} px.")
     _check_rates(start, config, stages)
     resolutions, validate_at = all_resolutions(config, size), _validation_steps(config, stages)
     return TrainingPlan(

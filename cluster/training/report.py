@@ -5,12 +5,13 @@ from typing import Any
 from cluster.config import keys
 from cluster.report import charts, tables
 from cluster.report.document import write_page
-from cluster.tasks.samples import sample_figures
+from cluster.tasks.samples import diagnose, sample_figures
 from cluster.training.plan import TrainingPlan, model_name
 from pacfno.model import Model
 
 
-def write_report(plan: TrainingPlan, results: dict[str, Any], model: Model) -> None:
+def write_report(plan: TrainingPlan, results: dict[str, Any], model: Model) -> str:
+    """Gives the paragraph that it opens with."""
     name = model_name(plan.config)
     curves = {v["milestone"]: v["rows"] for v in results["validations"] if v["milestone"]}
     # Reports get shared, and paths are of no use to others.
@@ -19,20 +20,26 @@ def write_report(plan: TrainingPlan, results: dict[str, Any], model: Model) -> N
         "model.pretrained": bool(plan.config.model.pretrained),
         "model.sr": list(model.config.sr),
     }
+    paragraph, failures = diagnose(results, name, model, plan.shards, plan.validation_source, plan.config.augment.flip)
     parts = [
-        charts.accuracy_by_resolution(curves),
+        charts.accuracy_by_resolution(curves, tables.enlargement_note(results)),
         tables.training_table(results),
         tables.clean_table(results),
-        charts.training_curves(plan.folder.metrics(), results["rows"][0]),
+        *failures,
+        charts.training_curves(plan.folder.metrics(), results["validations"]),
         *sample_figures(
             plan.shards, "val" if "val" in plan.shards.manifest.splits else "train", plan.resolutions, {name: model}
         ),
         tables.Table(
-            "Configuration", ["key", "value"], [[key, str(value)] for key, value in config.items() if key != "out"]
+            "Configuration",
+            ["key", "value"],
+            [[key, str(value)] for key, value in config.items() if key != "out"],
+            folded=True,
         ),
     ]
     summary = (
         f"Trained on {results['images_seen']:,} images in {plan.steps:,} steps, and measured on "
         f"{tables.data_caption(results)}."
     )
-    write_page(plan.folder, name, summary, parts)
+    write_page(plan.folder, name, summary, parts, [paragraph])
+    return paragraph

@@ -36,7 +36,7 @@ def train(config: Config, on_event: OnEvent) -> Result:
     check_model(config, weights)
 
     def was_used(shards: ShardSet) -> bool:
-        identity = training_identity(config, shards.identity, weights)
+        identity = training_identity(config, shards, weights)
         return began_on(choose_folder(config.out, "runs", model_name(config), identity), shards)
 
     shards = open_data(config.data, note, config, progress=on_event is not ignore, was_used=was_used)
@@ -55,7 +55,7 @@ def train(config: Config, on_event: OnEvent) -> Result:
         if not folder.has(REPORT):
             from cluster.training.report import write_report  # matplotlib would hold up the first step
 
-            write_report(plan, summary, open_model(folder.location))
+            note(write_report(plan, summary, open_model(folder.location)))
     note(f"Model:  {folder / MODEL}")
     note(f"Report: {folder / REPORT}")
     return Result(folder.location, summary)

@@ -1,11 +1,14 @@
 """A run's stages as data for the loop. Lengths become steps here, once."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cluster.config.training import Config, StageConfig
+from cluster.config.training import MIN_RESOLUTION, Config, StageConfig
 from cluster.errors import RunError
 from cluster.tasks import find_task
+from data_shards.manifest import Sizes
+from pacfno.preprocessing import after_training
 
 MAX_STEPS = 10**9 - 1
 
@@ -40,10 +43,20 @@ def all_resolutions(config: Config, size: int) -> tuple[int, ...]:
     return (*sorted(lower), size)
 
 
-def plan_stages(config: Config, size: int, steps_per_epoch: int) -> tuple[Stage, ...]:
+def native_resolutions(config: Config, size: int, sides: Sizes | None) -> tuple[int, ...]:
+    """The sizes at which the model will be given a small, a typical and a large image, if they are below its own."""
+    if not sides or not find_task(config.model).varies_in_size:
+        return ()
+    rule = after_training(config.augment.smallest_crop)
+    typical = (sides.tenth_percentile, sides.median, sides.ninetieth_percentile)
+    return tuple(sorted({max(round(side * rule.kept), MIN_RESOLUTION) for side in typical if side < size}))
+
+
+def plan_stages(config: Config, size: int, steps_per_epoch: int, native: Sequence[int] = ()) -> tuple[Stage, ...]:
     """Stage 1 at the model's size, then stage 2 over all resolutions. A stage of 0 epochs is left out."""
     stages, start = list[Stage](), 0
-    for number, own, resolutions in ((1, config.stage1, (size,)), (2, config.stage2, all_resolutions(config, size))):
+    every = tuple(sorted({*all_resolutions(config, size), *native}))
+    for number, own, resolutions in ((1, config.stage1, (size,)), (2, config.stage2, every)):
         if own.epochs:
             stop = start + max(round(own.epochs * steps_per_epoch), own.min_steps, 1)
             # With neither trained weights nor a stage 1, there are no statistics worth keeping.

@@ -12,21 +12,23 @@ from cluster.config import keys
 from cluster.distributed.context import Context, cudnn_settings
 from cluster.errors import RunError, Stopped
 from cluster.runs import results
-from cluster.runs.folder import CONFIG, MODEL, REPORT, RESULTS, RESULTS_CSV
+from cluster.runs.folder import CONFIG, MODEL, PREDICTIONS, REPORT, RESULTS, RESULTS_CSV
 from cluster.runs.trained import training_digests
 from cluster.tasks import find_task
 from cluster.training import checkpoint
 from cluster.training.learner import Learner
 from cluster.training.loggers import Line
 from cluster.training.meter import Meter
-from cluster.training.plan import TrainingPlan, model_name
+from cluster.training.plan import TrainingPlan
 from cluster.training.schedule import Stage
+from cluster.training.validation import Validation
 from cluster.training.writer import RunWriter
 from data_shards.loader import ShardLoader
 from data_shards.pool import LoaderPool
 from data_shards.streams import Batches
 from data_shards.views import Augmentation
 from pacfno import saving
+from pacfno.preprocessing import after_training
 from pacfno.pretrained import original_model, start_model
 
 STATISTICS_IMAGES = 512  # from which a converted backbone's norm statistics are measured
@@ -48,6 +50,8 @@ class Trainer:
         torch.manual_seed(config.seed)
         self.start = start_model(config.model, plan.shards.classes, plan.weights)
         teacher = original_model(plan.weights) if config.distill and plan.weights and not plan.new_head else None
+        if find_task(config.model).varies_in_size:
+            self.start.model.preprocessing = after_training(augment.smallest_crop)
         self.learner = Learner(self.start.model, self.start.new_head, config, context, teacher)
         self.pool = LoaderPool(context.loader_processes(config.loader.processes))
         loader = partial(
@@ -64,7 +68,7 @@ class Trainer:
             device=context.device if context.on_gpu else None,
         )
         self.train_loader = loader("train", config.batch_size)
-        self.val_loader = loader(plan.validation_split, math.ceil(config.batch_size / config.optimizer.accumulate))
+        self.validation = Validation(plan, self.learner.result, context, loader)
         self.validations: list[Line] = []
         self.writer: RunWriter | None = None
         self.saved_at = time.monotonic()
@@ -114,6 +118,8 @@ class Trainer:
             return {}
         folder = self.plan.folder
         folder.remove(REPORT, RESULTS, RESULTS_CSV)  # those of an earlier end, whose model is gone
+        if step < self.plan.steps:
+            folder.remove(PREDICTIONS)
         # Without `out`, so that using the file as a recipe makes a run of its own.
         folder.write(CONFIG, keys.to_yaml(self.plan.requested, without={"out"}))
         kept = [line for line in folder.metrics() if line["step"] <= step]
@@ -215,31 +221,22 @@ class Trainer:
 
     def validate(self, taken: int, milestone: str | None) -> list[results.Row]:
         """The metrics at every resolution. Ranks' counts differ, so the model runs without DDP."""
-        context, model, name = self.context, self.learner.result.eval(), model_name(self.config)
-        context.send("validating")
-        context.broadcast_buffers(model)
-        scorers = {resolution: self.learner.task.scorer(context) for resolution in self.plan.resolutions}
-        with closing(self.val_loader.epoch()) as batches:
-            for batch in context.until_stopped(batches):
-                with torch.no_grad(), context.autocast(self.config.precision):
-                    for resolution, scorer in scorers.items():
-                        scorer.add(model(context.images(batch.views[resolution])), batch.only(resolution))
-        rows = [results.make_row(name, resolution, scorer.score()) for resolution, scorer in scorers.items()]
-        # A sweep's trial may be measured only at other sizes than its own.
-        reference = next((results.headline(row) for row in rows if row["resolution"] == model.size), None)
-        for row in rows:
-            results.set_relative(row, reference)
-        self.validations.append({"step": taken, "milestone": milestone, "rows": rows})
-        context.send("validation", **self.validations[-1])
-        return rows
+        model = self.learner.result.eval()
+        self.context.send("validating")
+        self.context.broadcast_buffers(model)
+        scored = self.validation.run(model, final=taken == self.plan.steps)
+        self.validations.append({"step": taken, "milestone": milestone, **scored})
+        self.context.send("validation", step=taken, milestone=milestone, rows=scored["rows"])
+        return self.validations[-1]["rows"]
 
     def publish(self) -> None:
         """The model file comes last: it is what marks a run as finished."""
         plan = self.plan
         summary = {
-            "data": results.describe_data(plan.shards, self.config.data, plan.validation_split),
+            "data": self.validation.data,
             "images_seen": plan.steps * self.config.batch_size,
             "rows": self.validations[-1]["rows"],
+            "analysis": self.validations[-1].pop("analysis", {}),
             "validations": self.validations,
         }
         results.write_results(plan.folder, summary)

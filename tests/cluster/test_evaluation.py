@@ -46,9 +46,10 @@ def test_models_side_by_side_score_as_they_do_by_hand(run, shards, tmp_path):
         shards, tmp_path / "weak", **{"stage2.epochs": 0, "stage1.lr": 1e-5, "model.size": 64}
     ).folder.location
     results = evaluated([run, weak], shards.location, tmp_path / "out")
-    assert [row["resolution"] for row in results["rows"]] == [28, 32, 28, 32, 56, 64]
+    assert [row["resolution"] for row in results["rows"]] == [28, 32, "native", 28, 32, 56, 64, "native"]
     (batch,) = ShardLoader(shards, "val", 99, [28, 32, 56, 64]).epoch(0)
-    for row, folder in zip(results["rows"], [run] * 2 + [weak] * 4, strict=True):
+    numbered = [row for row in results["rows"] if row["resolution"] != "native"]
+    for row, folder in zip(numbered, [run] * 2 + [weak] * 4, strict=True):
         hits = pacfno.load(folder)(batch.views[row["resolution"]] / 255).argmax(dim=1) == batch.targets
         assert (row["count"], row["metrics"]["top1"]) == (21, pytest.approx(100 * hits.float().mean()))
     assert results["models"]["weak"]["parameters"] == sum(p.numel() for p in pacfno.load(weak).parameters())
@@ -110,7 +111,7 @@ def test_an_interrupted_evaluation_keeps_its_rows_and_carries_on(run, shards, tm
         evaluated([run], shards.location, tmp_path / "out", line)
     assert {row["attack"] for row in json.loads((tmp_path / "out/results.json").read_text())["rows"]} == {None, "fgsm"}
     results = evaluated([run], shards.location, tmp_path / "out", line)
-    assert passes == ["clean", "fgsm", "rfgsm", "rfgsm"] and len(results["rows"]) == 4
+    assert passes == ["clean", "fgsm", "rfgsm", "rfgsm"] and len(results["rows"]) == 5
     with pytest.raises(SystemExit, match=r"epsilon was 4"):
         evaluated([run], shards.location, tmp_path / "out", line + " --epsilon 8")
 
@@ -141,7 +142,7 @@ def test_published_corruptions_are_read_and_not_cropped(run, colours, tmp_path):
 
 def test_a_model_and_results_on_s3(run, shards, bucket):
     storage.write(f"{bucket}/run/model.safetensors", storage.read(f"{run}/model.safetensors"))
-    assert top1(evaluated([f"{bucket}/run"], shards.location, f"{bucket}/out")) == [100, 100]
+    assert top1(evaluated([f"{bucket}/run"], shards.location, f"{bucket}/out")) == [100] * 3
 
 
 @pytest.mark.parametrize(
@@ -199,7 +200,7 @@ def test_the_interval_is_wilsons():
 @pytest.mark.slow
 def test_the_known_answers_on_imagenet(real_data, published_resnet18, tmp_path):
     results = evaluated([published_resnet18], real_data / "imagenet-val", tmp_path)
-    assert top1(results) == pytest.approx([20.5, 24.3, 49.0, 52.8, 64.5, 65.3, 68.5], abs=1.5)
+    assert top1(results) == pytest.approx([20.5, 24.3, 49.0, 52.8, 64.5, 65.3, 68.5, 68.5], abs=1.5)
     assert {row["count"] for row in results["rows"]} == {400}
 
 

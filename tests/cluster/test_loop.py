@@ -69,7 +69,7 @@ def test_a_run_learns_and_leaves_its_files(waves, tmp_path):
     plan = tiny_run(waves, tmp_path, **{"stage1.epochs": 10, "stage2.epochs": 10, "validate_every": 4})
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert [(row["resolution"], row["count"], row["metrics"]["top1"]) for row in rows] == [
-        (r, 21, 100) for r in (8, 16, 32)
+        (r, 21, 100) for r in (8, 16, 32, "native")
     ]
     lines = plan.folder.metrics()
     assert [(line["step"], line["stage"]) for line in lines] == [(step, 1 + (step > 60)) for step in range(1, 121)]

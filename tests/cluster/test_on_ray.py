@@ -52,7 +52,7 @@ def test_two_workers_train_on_a_private_cluster_that_listens_on_loopback_only(wa
         assert job.finish() == 0 and "2 CPU workers" in job.output and "Traceback" not in job.output
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     rows = json.loads((tmp_path / "runs/a/results.json").read_text())["rows"]
-    assert [(row["count"], row["metrics"]["top1"]) for row in rows] == [(21, 100)] * 3
+    assert [(row["count"], row["metrics"]["top1"]) for row in rows] == [(21, 100)] * 4
     wait_until(lambda: all(map(is_gone, family)), "Ray's processes to end", 20)
 
 

@@ -10,6 +10,8 @@ import torch
 
 import pacfno
 from cluster.errors import RunError
+from cluster.runs.folder import RunFolder
+from cluster.runs.results import read_results
 from cluster.training import checkpoint as checkpoints
 from data_shards import ShardLoader, survey
 from data_shards.images import Picture
@@ -68,7 +70,7 @@ def test_a_checkpoint_resumes_to_the_same_model_on_the_same_samples(expected):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(serialise({}, {"format_version": "2"}), "format 2.*upgrade"), (b"cut", "damaged|not a whole")],
+    [(serialise({}, {"format_version": "3"}), "format 3.*upgrade"), (b"cut", "damaged|not a whole")],
 )
 def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path, content, words):
     with pytest.raises((RunError, pacfno.ModelError), match=words):
@@ -99,3 +101,40 @@ def test_version_3_shards_and_a_models_record_of_them_open_whole(tmp_path, monke
     assert next(ShardLoader("unlabelled", "train", 10, [8]).epoch()).targets.tolist() == [-1] * 10
     model = pacfno.load("model.safetensors")
     assert model.white_level == 4095 and set(model.trained_on) == set(shards.sources("train")["digest"])
+
+
+def assert_predicts(model, records):
+    for record, given in zip(records, pacfno.predict(model, [own["image"] for own in records]), strict=True):
+        assert given["resolution"] == record["resolution"]
+        assert given["predictions"] == [pytest.approx(own, abs=1e-5) for own in record["predictions"]]
+
+
+def test_a_model_without_a_stored_rule_predicts_as_it_did(expected, tmp_path, monkeypatch):
+    assert_predicts("run", unpacked("v1-evaluation.zip", tmp_path, monkeypatch)["predicted"])
+
+
+def test_an_evaluation_of_format_1_opens_and_goes_on_under_its_own_protocol(expected, tmp_path, monkeypatch):
+    pytest.importorskip("imagecorruptions")
+    unpacked("v1-evaluation.zip", tmp_path, monkeypatch)
+    stored = json.loads(Path("evaluation/results.json").read_text())["rows"]
+    options = {"data": "shards", "out": "evaluation", "severities": 2, "resolutions": [16, 32], "loader.processes": 0}
+    with pytest.raises(RunError, match="without JPEG; for --protocol camera, choose another --out"):
+        pacfno.evaluate("run", corruptions="fog", protocol="camera", **options)
+    result = pacfno.evaluate("run", corruptions=["gaussian_noise", "fog"], **options)
+    assert all(new.items() >= old.items() for old, new in zip(stored, result.rows, strict=False))
+    assert [row["protocol"] for row in result.rows] == [None] * 2 + ["paper_no_jpeg"] * 4
+    assert "without JPEG" in Path(result.report).read_text()
+    assert Path("evaluation/predictions.csv").read_text().splitlines()[1].startswith("val-000000.tar#1,run,16,fog,")
+
+
+def test_files_with_native_rows_and_a_stored_rule_open_whole(expected, tmp_path, monkeypatch):
+    stored = unpacked("v3-native.zip", tmp_path, monkeypatch)
+    assert_predicts("run", stored["predicted"])
+    assert checkpoints.load(stored["checkpoint"]).validations[-1]["rows"] == read_results(RunFolder("run"))["rows"]
+    lines = Path("evaluation/predictions.csv").read_text()
+    result = pacfno.evaluate("run", data="shards", out="evaluation", severities=2, attacks="fgsm")
+    assert [row["resolution"] for row in result.rows] == [16, "native", 16, "native", 16]
+    assert Path("evaluation/predictions.csv").read_text().startswith(lines)
+    put(Path("run/results.json"), '{"format_version": 3}')
+    with pytest.raises(RunError, match=r"results format 3.*upgrade"):
+        read_results(RunFolder("run"))

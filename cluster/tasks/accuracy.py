@@ -1,0 +1,48 @@
+"""A classifier's score, with its outcome for every sample."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cluster.distributed.context import Context
+from cluster.runs.analysis import balanced_accuracy, calibration_error, hits
+from cluster.runs.predictions import NO_CLASS, OUTCOME, Spool
+from cluster.runs.results import Score, accuracy
+from data_shards.batches import Batch
+
+HELD_BATCHES = 64  # on the device, so that the host seldom waits for it
+
+
+class Accuracy:
+    """Logits that are not finite hit nothing."""
+
+    def __init__(self, context: Context, spool: Spool) -> None:
+        self.context, self.spool, self.top5 = context, spool, 0
+        self.held: list[tuple[Tensor, ...]] = []
+        self.places: list[slice] = []
+
+    def add(self, outputs: Tensor, batch: Batch) -> None:
+        best = outputs.topk(min(5, outputs.shape[1])).indices
+        best = torch.where(outputs.isfinite().all(dim=1, keepdim=True), best, NO_CLASS)
+        self.held.append((batch.indices, batch.targets, best, outputs.float().softmax(dim=1).amax(dim=1)))
+        if len(self.held) == HELD_BATCHES:
+            self.places.append(self.spool.put(self._taken()))
+
+    def _taken(self) -> np.ndarray:
+        if not self.held:
+            return np.empty(0, OUTCOME)
+        positions, labels, best, probability = (torch.cat(own).cpu().numpy() for own in zip(*self.held, strict=True))
+        self.held.clear()
+        self.top5 += int((best == labels[:, None]).any(axis=1).sum())
+        return np.asarray(
+            np.rec.fromarrays([positions, labels, best[:, 0], np.nan_to_num(probability)], OUTCOME), OUTCOME
+        )
+
+    def score(self) -> Score:
+        own = np.concatenate([*map(self.spool.get, self.places), self._taken()])
+        parts, top5 = zip(*self.context.gather((own, self.top5)), strict=True)
+        outcomes = np.concatenate(parts)
+        outcomes = outcomes[np.argsort(outcomes["position"])]
+        count, metrics, _ = accuracy(len(outcomes), int(hits(outcomes).sum()), sum(top5))
+        metrics |= {"balanced": balanced_accuracy(outcomes), "ece": calibration_error(outcomes)}
+        return Score(count, metrics, outcomes)

@@ -1,0 +1,62 @@
+"""A run's validation, as each rank runs it. The last one also writes `predictions.csv`, and analyses the errors."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+from typing import Any
+
+import torch
+
+from cluster.distributed.context import Context, cudnn_settings
+from cluster.runs import results
+from cluster.runs.predictions import PredictionLog, Spool
+from cluster.runs.recording import Recorder
+from cluster.tasks import find_task
+from cluster.tasks.base import Scorer
+from cluster.training.plan import TrainingPlan, model_name
+from data_shards.loader import ShardLoader
+from data_shards.native import Resolution
+from pacfno.model import Model
+
+
+class Validation:
+    def __init__(self, plan: TrainingPlan, model: Model, context: Context, loader: Callable[..., ShardLoader]) -> None:
+        self.plan, self.context, self.task, config = plan, context, find_task(model.config), plan.config
+        self.views: dict[int | str, Resolution] = {r: r for r in plan.resolutions}
+        if self.task.varies_in_size:
+            self.views[results.NATIVE] = self.task.native(model)
+        batch_size = math.ceil(config.batch_size / config.optimizer.accumulate)
+        self.loader = loader(plan.validation_split, batch_size, resolutions=list(self.views.values()))
+        self.data = results.describe_data(plan.shards, config.data, plan.validation_split, plan.validation_source)
+
+    def run(self, model: Model, final: bool) -> dict[str, Any]:
+        """The `rows` and, from rank 0's final one, the `analysis`."""
+        plan, rows = self.plan, []
+        with Spool() as spool, closing(PredictionLog(plan.shards.classes)) as log:
+            scorers = {resolution: self.task.scorer(self.context, spool) for resolution in self.views}
+            self._feed(model, scorers, final)
+            recorder, headline = Recorder(log, plan.shards.classes), list(scorers)[-1]
+            for resolution, scorer in scorers.items():
+                score = scorer.score()
+                rows.append(results.make_row(model_name(plan.config), resolution, score))
+                if final and self.context.rank == 0:
+                    recorder.add(rows[-1], score.outcomes, plan.shards, plan.validation_source, resolution == headline)
+            log.publish(plan.folder)
+        # A sweep's trial may be measured only at other sizes than its own.
+        reference = next((results.headline(row) for row in rows if row["resolution"] == model.size), None)
+        for row in rows:
+            results.set_relative(row, reference)
+        results.mark_enlarged(rows, self.data)
+        return {"rows": rows} | ({"analysis": recorder.analysis} if final else {})
+
+    @torch.no_grad()
+    def _feed(self, model: Model, scorers: dict[int | str, Scorer], final: bool) -> None:
+        with closing(self.loader.epoch()) as batches:
+            for batch in self.context.until_stopped(batches):
+                for resolution, view in self.views.items():
+                    with self._precision(as_predict=final and resolution == results.NATIVE):
+                        scorers[resolution].add(model(self.context.images(batch.views[view])), batch.only(view))
+
+    def _precision(self, as_predict: bool) -> AbstractContextManager[Any]:
+        """The score that ships is taken in plain float32."""
+        return cudnn_settings() if as_predict else self.context.autocast(self.plan.config.precision)
