@@ -15,6 +15,7 @@ GROUPS = (
     "training",
     "commands",
     "evaluation",
+    "results",
     "loading",
     "handover",
     "latency",
