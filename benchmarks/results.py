@@ -3,6 +3,7 @@
 All is timed by CPU time, on one thread.
 """
 
+import multiprocessing
 import os
 import statistics
 import tempfile
@@ -101,6 +102,7 @@ def per_image_results(folder: str) -> None:
 def added_memory(count: int, rows: int, folder: str) -> int:
     """The most bytes by which this process grows."""
     listing, process, sizes = Listing(count), psutil.Process(), []
+    keep_results(Listing(1000), rows, 128, folder)  # libraries load on first use
     before = process.memory_info().rss
     with ThreadPoolExecutor(1) as pool:
         work = pool.submit(keep_results, listing, rows, 128, folder)
@@ -113,7 +115,8 @@ def added_memory(count: int, rows: int, folder: str) -> int:
 def memory(folder: str) -> None:
     heading("Images × rows", "Added memory (MB)", "predictions.csv (MB)")
     for count, rows in ((50_000, 2), (500_000, 2)):
-        added = added_memory(count, rows, folder)
+        with multiprocessing.get_context("fork").Pool(1) as pool:  # so that neither uses what the other has freed
+            added = pool.apply(added_memory, (count, rows, folder))
         row(f"{count:,} × {rows}", f"{added / 1e6:.0f}", f"{Path(folder, 'predictions.csv').stat().st_size / 1e6:.0f}")
 
 
@@ -166,7 +169,7 @@ def generated_corruptions() -> None:
 def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        memory(folder)  # first, while the process has no freed memory to use again
+        memory(folder)
         per_image_results(folder)
         raw_file(folder)
     generated_corruptions()

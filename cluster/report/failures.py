@@ -15,6 +15,7 @@ from pacfno.labels import readable
 Analysis = dict[str, Any]
 
 SHOWN = 20  # classes, or pairs of them, where there are too many for all
+RANKED_SAMPLES = 5  # a class, on average, for one to be called the weakest
 THUMBNAIL = 160
 
 
@@ -22,6 +23,10 @@ def weakest_first(analysis: Analysis) -> list[dict[str, Any]]:
     """The classes that are present, by the top of recall's interval, so that one unlucky image does not lead."""
     present = (own for own in analysis["classes"] if own["count"])
     return sorted(present, key=lambda own: wilson_interval(own["hits"], own["count"])[1] + 100 * (own["recall"] == 100))
+
+
+def can_rank(classes: list[dict[str, Any]]) -> bool:
+    return bool(sum(own["count"] for own in classes) >= RANKED_SAMPLES * len(classes))
 
 
 def size_name(band: dict[str, Any]) -> str:
@@ -55,10 +60,9 @@ def class_tables(name: str, analysis: Analysis) -> list[Table]:
     if len(ordered) <= 2 * SHOWN:
         return [table(title, sorted(ordered, key=lambda own: own["recall"]), "The weakest comes first.")]
     caption = "They are ranked by the top of recall's interval, so more images weigh more."
-    return [
-        table(f"The {SHOWN} weakest of {len(ordered):,} classes", ordered[:SHOWN], caption),
-        table(title, analysis["classes"], "These are all that are present or predicted.", folded=True),
-    ]
+    weakest = table(f"The {SHOWN} weakest of {len(ordered):,} classes", ordered[:SHOWN], caption)
+    every = table(title, analysis["classes"], "These are all that are present or predicted.", folded=True)
+    return [weakest, every] if can_rank(ordered) else [every]
 
 
 def confusions(name: str, analysis: Analysis, classes: int) -> Matrix | Table | None:
@@ -74,7 +78,10 @@ def confusions(name: str, analysis: Analysis, classes: int) -> Matrix | Table | 
                 f"{by_name[own['label']]['count']:,}",
             ]
             for own in analysis["confusions"][:SHOWN]
+            if own["count"] > 1
         ]
+        if not rows:  # single mistakes have no order
+            return None
         return Table(
             f"The most frequent confusions: {name}", ["class", "taken for", "times", "of"], rows, _where(analysis)
         )

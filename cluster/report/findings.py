@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cluster.report.failures import Analysis, size_name, weakest_first
+from cluster.report.failures import Analysis, can_rank, size_name, weakest_first
 from cluster.report.tables import data_caption, interval, mean_over_severities, resolution_name
 from cluster.runs.results import NATIVE, Row, headline, headline_row, is_clean, wilson_interval
 from pacfno.labels import readable
@@ -24,7 +24,7 @@ def findings(results: dict[str, Any], name: str, mirrored: Sequence[tuple[str, s
     if analysis:
         main = headline_row(clean)
         found += _mirroring(analysis, main, mirrored, flips)
-        found += _weak_class(analysis, main, {own for pair in mirrored for own in pair})
+        found += _weak_class(analysis, {own for pair in mirrored for own in pair})
         found += [*_weak_size(analysis), *_calibration(analysis, main)]
     found += [*_low_resolution(clean), *_worst_corruption(rows, name)]
     advice = [own.advice for own in found if own.advice][:2]
@@ -71,13 +71,13 @@ def _mirroring(analysis: Analysis, main: Row, pairs: Sequence[tuple[str, str]], 
         )
 
 
-def _weak_class(analysis: Analysis, main: Row, explained: set[str]) -> Iterator[Finding]:
+def _weak_class(analysis: Analysis, explained: set[str]) -> Iterator[Finding]:
     classes = weakest_first(analysis)
     weakest, name = classes[0], classes[0]["class"]
     if len(classes) < 2 or weakest["recall"] == 100:
         return
     recall = f"{_quoted(name)}, with a recall of {weakest['recall']:.0f}% ({weakest['hits']:,} of {weakest['count']:,})"
-    if main["count"] < 5 * len(classes):
+    if not can_rank(classes):
         yield Finding("There are too few samples of each class to say which is weakest.")
     elif not _stands_out(weakest, classes):
         yield Finding(f"No class is clearly weaker than the rest; the last is {recall}.")

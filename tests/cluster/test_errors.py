@@ -173,7 +173,9 @@ def test_among_a_thousand_classes_the_report_names_the_weak_class_and_the_weak_s
     assert "Pictures of 20 px are the weakest, at 50%" in paragraph
     assert failures.confusions("m", found, 1000).rows[0] == ["c7", "c9", "20", "20"]
     assert [own["label"] for own in found["mistakes"]].count("c7") == analysis.MISTAKES_OF_A_PAIR
-    assert len(json.dumps(found)) < 200_000
+    assert len(json.dumps(found)) < 200_000 and failures.class_tables("m", found)[0].rows[0][0] == "c7"
+    sparse = analysis.analyse(outcomes[:1000], classes, classes, None) | {"resolution": "native"}
+    assert not failures.confusions("m", sparse, 1000) and len(failures.class_tables("m", sparse)) == 1
 
 
 def test_a_chart_numbers_the_names_that_its_font_cannot_draw():
