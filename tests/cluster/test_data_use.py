@@ -23,7 +23,7 @@ QUICK = {"stage2.epochs": 0}
 @pytest.fixture(autouse=True)
 def without_reports(monkeypatch):
     """Drawing them takes most of the time."""
-    monkeypatch.setattr("cluster.training.report.write_report", lambda *arguments: [])
+    monkeypatch.setattr("cluster.training.report.write_report", lambda *arguments: "")
     monkeypatch.setattr("cluster.evaluation.evaluating.write_report", lambda *arguments: [])
 
 

@@ -22,6 +22,7 @@ SHORT = TINY | {"stage1.epochs": 0.5, "stage2.epochs": 0.5, "workers": 1, "model
 def train(shards, monkeypatch):
     def brief_report(plan, results, model):  # drawing would take most of these tests' time
         plan.folder.write("report.html", f"report {next(numbers)}")
+        return "Findings."
 
     numbers = iter(range(99))
     monkeypatch.setattr("cluster.training.report.write_report", brief_report)
