@@ -76,6 +76,8 @@ def export_raw(model: Model, preprocess: Callable[[Tensor], Tensor]) -> tuple[by
     _check(model)
     if not isinstance(model, Classifier) or model.config.kind != "images":
         raise ModelError(f"--raw is for images, and this model takes {model.config.kind}; leave it out")
+    if model.config.front == "afno":  # tracing it with a symbolic side takes too long
+        raise ModelError("the afno front cannot be exported for any size; export each size with --size")
     import onnx
 
     size, free = model.size, torch.export.Dim.DYNAMIC

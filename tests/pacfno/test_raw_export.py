@@ -46,7 +46,7 @@ def test_the_exported_form_of_a_front_is_the_same_function_at_every_side(keys):
         ({"front": "pacfno"}, Preprocessing(small="crop")),
         ({"front": "resize"}, Preprocessing(crop_fraction=0.95, interpolation="bicubic", small="enlarge", squash=True)),
         pytest.param(FRONTS[0] | {"wavelet": "haar"}, Preprocessing(), marks=pytest.mark.slow),
-        *(pytest.param(keys, Preprocessing(), marks=pytest.mark.slow) for keys in FRONTS[2:]),
+        *(pytest.param(keys, Preprocessing(), marks=pytest.mark.slow) for keys in FRONTS[2:4] + FRONTS[5:]),
     ],
     ids=str,
 )
@@ -89,6 +89,8 @@ def test_a_raw_file_that_would_preprocess_otherwise_is_not_written():
     pytest.importorskip("onnxruntime")
     with pytest.raises(ModelError, match="nothing was written"):
         export_raw(classifier(Preprocessing(small="enlarge"), front="resize"), NativeView(32, 0.7, small="enlarge").of)
+    with pytest.raises(ModelError, match="export each size with --size"):
+        export_raw(classifier(front="afno"), NativeView(32).of)
     grids = Classifier(ModelConfig(backbone="resnet16_3d", front="resize"), "ab")
     with pytest.raises(ModelError, match="--raw is for images"):
         export_raw(grids, NativeView(32).of)
