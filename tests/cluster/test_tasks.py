@@ -263,7 +263,7 @@ def scored(shards, shift, context):
             own["boxes"][:, ::2] += shift * (own["boxes"][:, 2:3] - own["boxes"][:, :1])
             own["scores"] = torch.ones(len(own["labels"]))
         scorer.add(objects, batch)
-    return tuple(scorer.score())
+    return scorer.score()[:2]
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
