@@ -78,7 +78,7 @@ def test_killing_workers_and_the_driver_changes_no_bit(shards, tmp_path):
         job.until(lambda: step_of(out) >= 170, "step 170")
         family = job.descendants()
         job.process.kill()
-        wait_until(lambda: all(map(is_gone, family)), "the killed driver's processes to end")
+        wait_until(lambda: all(map(is_gone, family)), "the killed driver's processes to end", 400)
         assert job.output.count("Resuming at step") == 2
     with Command(*train(shards.location, out, LONG)) as job:
         job.until(lambda: "Resuming at step" in job.output and step_of(out) >= 250, "step 250")

@@ -36,7 +36,7 @@ def test_a_killed_sweep_resumes_and_ends_with_the_trials_asked_for(shards, tmp_p
         kept = first.until(lambda: trials(out), "a trial's end", 300)
         family = first.descendants()
         first.process.kill()
-        wait_until(lambda: all(map(is_gone, family)), "the killed sweep's processes to end")
+        wait_until(lambda: all(map(is_gone, family)), "the killed sweep's processes to end", 400)
     assert "Traceback" not in run(*command)
     ended = trials(out)
     assert [row["trial"] for row in ended] == ["0", "1", "2"] and all(row in ended for row in kept)
@@ -54,7 +54,7 @@ def test_pruned_trials_free_their_workers_with_two_each_and_output_on_s3(shards,
     changes = {"stage1.epochs": 6, "stage2.epochs": 40, "trials": 3, "workers": 2, "log_every": 10}
     output = run(*sweep(shards, f"{bucket}/out", space, tmp_path, **changes))
     assert [row["status"] for row in trials(f"{bucket}/out")] == ["complete", "pruned", "pruned"]
-    assert "Traceback" not in output and "bug" not in output
+    assert "Traceback" not in output and "bug" not in output and "died" not in output
     assert not RunFolder(f"{bucket}/out/trials/001").has("model.safetensors")
     assert open_model(f"{bucket}/out").classes == shards.classes
     assert b"Search history" in storage.read(f"{bucket}/out/report.html")

@@ -12,6 +12,7 @@ import ray
 from cluster.events import Event
 
 ROLL_CALL_SECONDS = 4
+EXIT_SECONDS = 2
 
 
 class _Mailbox:
@@ -67,15 +68,16 @@ def create_mailbox(variables: dict[str, str]) -> Any:
 
 
 def watch_stop_flag(mailbox: Any) -> Callable[[], bool]:
-    """A function that says whether to stop, with no call to Ray. Killing the mailbox ends this process."""
-    stop = threading.Event()
+    """A function that says whether to stop, with no call to Ray. Killing the mailbox ends this actor."""
+    stop, own = threading.Event(), ray.get_runtime_context().current_actor
 
     def watch() -> None:
         with suppress(ray.exceptions.RayError):
             ray.get(mailbox.wait_for_stop.remote())
             stop.set()
             ray.get(mailbox.acknowledge.remote())
-        os._exit(1)
+        threading.Timer(EXIT_SECONDS, os._exit, [1]).start()  # Ray itself may be gone
+        ray.kill(own)  # unlike an exit, this is not shown to the user as a crash
 
     threading.Thread(target=watch, daemon=True).start()
     return stop.is_set
