@@ -32,7 +32,6 @@ TRAIN_DEFAULTS_ENV = {
 PRIVATE_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, makes the node's address 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_BACKEND_LOG_LEVEL": "warning",  # or Ray prints that it has made a token
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process that watches for drained nodes
     "RAY_worker_maximum_startup_concurrency": "16",  # on few cores, Ray would warn of its own helper processes
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
