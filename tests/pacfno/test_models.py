@@ -58,8 +58,8 @@ def test_what_is_no_model_is_refused(tmp_path):
         file.write_bytes(content)
         with pytest.raises(saving.DamagedFile, match="not a whole pacfno model"):
             pacfno.load(file)
-    file.write_bytes(saving.serialise({}, {"format": "pacfno-model", "format_version": "3"}))
-    with pytest.raises(ModelError, match=r"format 3.*upgrade"):
+    file.write_bytes(saving.serialise({}, {"format": "pacfno-model", "format_version": "4"}))
+    with pytest.raises(ModelError, match=r"format 4.*upgrade"):
         pacfno.load(file)
 
 
