@@ -7,11 +7,12 @@ keys: a pool is swapped, and elsewhere the low band is hooked before or after a 
 from functools import partial
 from typing import Any, TypeVar, get_args
 
-from timm.layers import BlurPool2d
+from timm.layers import BlurPool2d, Conv2dSame
 from torch import Tensor, fx, nn
 
 from pacfno.config import Mode
 from pacfno.errors import ModelError
+from pacfno.wavelets.alignment import SameAligned
 from pacfno.wavelets.layers import WaveletDownsample
 from pacfno.wavelets.tracing import CONVOLUTIONS, NORMS, ConversionError, Edit, Trace, each, function_name
 from pacfno.wavelets.transform import crop
@@ -129,9 +130,12 @@ class _Planner:
         else:  # a ResNet block calls one ReLU module twice, so there the hook goes before the next layer
             places = [(last, False)] + [(user, True) for user in last.users if len(last.users) == 1]
             widened = self.widenings(last, list(last.users), dims)
+        low_band = self.downsampler(dims)
+        if isinstance(conv, Conv2dSame):
+            low_band = SameAligned(low_band, conv)
         for host, before in places:
             if calls[node.target] == calls[host.target] == 1 and len(host.args) == 1:
-                return [partial(_attach, conv, self.trace.module(host), self.downsampler(dims), before), *widened]
+                return [partial(_attach, conv, self.trace.module(host), low_band, before), *widened]
         raise ConversionError(f"no layer of its own can hold the low band that follows {node.target}")
 
     def end_of_unit(self, convolution: fx.Node) -> tuple[fx.Node, bool]:

@@ -17,6 +17,11 @@ class Filter(NamedTuple):
     taps: tuple[float, ...]
     left: int
 
+    @property
+    def centre(self) -> float:
+        """Of a low-pass filter: a ramp comes out as if sampled at 2i + centre."""
+        return sum(index * tap for index, tap in enumerate(self.taps)) / sum(self.taps) - self.left
+
 
 class FilterBank(NamedTuple):
     """Each side is (low, high)."""

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from timm.layers import Conv2dSame
 from torch import fx, nn
 
 from pacfno.norms import BatchNorm
 
-CONVOLUTIONS = {nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3}
+CONVOLUTIONS = {nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3, Conv2dSame: 2}
 NORMS = BatchNorm | nn.GroupNorm | nn.Identity
 
 Edit = Callable[[], None]

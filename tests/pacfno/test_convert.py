@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from timm.layers import Conv2dSame
 from torch import nn
 
 from benchmarks.plain import PlainWaveResNet
@@ -69,7 +70,6 @@ def test_a_bottlenecks_low_band_follows_its_activation(name):
     [
         ("vit_tiny_patch16_224", "VisionTransformer: it has no pool or convolution of stride 2"),
         ("torchvision/inception_v3", "Inception3: .*Mixed_6a.branch3x3.conv"),
-        ("tf_efficientnet_b0", "Conv2dSame"),
     ],
 )
 def test_refuses_by_name_and_changes_nothing(name, words):
@@ -78,6 +78,38 @@ def test_refuses_by_name_and_changes_nothing(name, words):
     with pytest.raises(ModelError, match=words):
         to_wavecnet(model, "haar")
     assert repr(model) == before
+
+
+@pytest.mark.parametrize("kernel", [1, 2, 3, 5])
+@pytest.mark.parametrize("shape", [(32, 32), (33, 33), (32, 35)])
+@pytest.mark.parametrize(
+    ("wavelet", "mode", "gain", "pixels_out"),
+    [("ch2.2", "low", 2, 0), (None, "blur", 1, 0), ("haar", "average", 0.5, 0), ("haar", "low", 2, 0.5)]
+    + [(name, "low", 2, 0.5) for name in ("db2", "db4", "sym5", "ch3.3")],
+)
+def test_same_padding_keeps_its_grid(kernel, shape, wavelet, mode, gain, pixels_out):
+    """The input is each pixel's own coordinates, so the output says where it was sampled."""
+    conv = Conv2dSame(2, 2, kernel, stride=2, groups=2, bias=False)
+    nn.init.constant_(conv.weight, 1 / kernel**2)
+    stem = nn.Conv2d(2, 2, 1, groups=2, bias=False)
+    nn.init.ones_(stem.weight)
+    original = nn.Sequential(stem, conv).double()
+    converted = to_wavecnet(copy.deepcopy(original), wavelet, mode)
+    places = torch.stack(torch.meshgrid(*map(torch.arange, shape), indexing="ij"))[None].double()
+    ours, theirs = converted(places) / gain, original(places)
+    assert ours.shape == theirs.shape
+    assert (ours - theirs)[..., 4:-4, 4:-4].abs().max() <= pixels_out + 1e-4
+
+
+@pytest.mark.parametrize("side", [64, 67])
+@pytest.mark.parametrize(("wavelet", "mode"), [("haar", "low"), ("ch2.2", "low"), (None, "blur")])
+def test_converts_a_tensorflow_efficientnet(side, wavelet, mode):
+    model = network("tf_efficientnet_b0.ns_jft_in1k")
+    converted, x = to_wavecnet(copy.deepcopy(model), wavelet, mode), torch.randn(1, 3, side, 64)
+    ours, theirs = (own.forward_intermediates(x, intermediates_only=True) for own in (converted, model))
+    assert [maps.shape for maps in ours] == [maps.shape for maps in theirs]
+    assert list(converted.state_dict()) == list(model.state_dict())
+    assert [name for name, m in converted.named_modules() if getattr(m, "stride", 1) == (2, 2)] == ["conv_stem"]
 
 
 def test_refuses_to_convert_twice():
