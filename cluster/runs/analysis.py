@@ -35,11 +35,15 @@ def calibration_error(outcomes: np.ndarray) -> float:
 
 
 def paired_difference(ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
-    """Between two models' hits on the same images, with Agresti and Min's 95% interval."""
-    wins, losses, count = int((ours & ~theirs).sum()), int((theirs & ~ours).sum()), len(ours) + 2
-    reach = Z_95 * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / count)
-    low, high = (100 * min(max((wins - losses + side * reach) / count, -1), 1) for side in (-1, 1))
-    return {"difference": 100 * (wins - losses) / len(ours), "low": low, "high": high, "wins": wins, "losses": losses}
+    """Between two models' hits on the same images, with Agresti and Min's 95% interval.
+
+    An image that is scored in several views has the mean of its hits, and so still counts once.
+    """
+    gaps = ours.astype(float) - theirs
+    wins, losses, gain, count = int((gaps > 0).sum()), int((gaps < 0).sum()), float(gaps.sum()), len(ours) + 2
+    reach = Z_95 * math.sqrt(np.square(gaps).sum() + 1 - gain**2 / count)
+    low, high = (100 * min(max((gain + side * reach) / count, -1), 1) for side in (-1, 1))
+    return {"difference": 100 * gain / len(ours), "low": low, "high": high, "wins": wins, "losses": losses}
 
 
 def analyse(

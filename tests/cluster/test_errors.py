@@ -139,6 +139,10 @@ def test_a_scorer_puts_its_outcomes_aside_and_gives_them_back_in_order():
             assert count == 300 and outcomes["predicted"].tolist() == expected.tolist()
             in_five = ((sign * logits).topk(5).indices == labels[:, None]).any(dim=1)
             assert metrics["top5"] == pytest.approx((in_five.sum() - in_five[5].int()) / 3)
+            losses = torch.nn.functional.cross_entropy(sign * logits, labels, reduction="none")
+            squares = ((sign * logits).softmax(dim=1) - torch.eye(7)[labels]).square().sum(dim=1)
+            assert metrics["loss"] == pytest.approx(losses.nan_to_num(accuracy.MAX_LOSS).mean().item(), abs=1e-3)
+            assert metrics["brier"] == pytest.approx(50 * squares.nan_to_num(2).mean().item(), abs=1e-2)
 
 
 def test_balanced_accuracy_and_calibration_error_by_hand():
@@ -152,6 +156,8 @@ def test_a_paired_interval_finds_a_gap_that_separate_ones_hide_and_covers_the_tr
     assert results.wilson_interval(415, 500)[0] < results.wilson_interval(400, 500)[1]
     paired = analysis.paired_difference(ours, theirs)
     assert paired["difference"] == 3 and paired["low"] > 1
+    halves = analysis.paired_difference(ours / 2, theirs / 2)  # right in one of two views
+    assert (halves["difference"], halves["wins"]) == (1.5, 15) and 0 < halves["low"] < paired["low"]
     condition = {"model": "old", "against": "new", "resolution": "native", "corruption": None, "attack": None}
     verdict = findings.verdicts({"comparisons": [condition | analysis.paired_difference(theirs, ours)]})
     assert verdict.startswith("new is better than old, by 3.0 points")
