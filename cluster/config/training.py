@@ -1,7 +1,7 @@
 """Every key of a training run. The docstrings are what `--help` shows."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -18,6 +18,16 @@ def _ordered(workers: Any) -> Any:
     return workers
 
 
+def _rising(bounds: Any) -> Any:
+    if bounds is not None and len(bounds) != 2:
+        raise ValueError("give the least and the most, or null for none")
+    if bounds and bounds[0] > bounds[1]:
+        raise ValueError("the lower bound comes first")
+    return bounds
+
+
+Bound = TypeVar("Bound")
+Range = Annotated[tuple[Bound, ...] | None, AfterValidator(_rising)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Resolution = Annotated[int, Field(ge=MIN_RESOLUTION, le=MAX_RESOLUTION)]
 Resolutions = Annotated[tuple[Resolution, ...], Field(max_length=MAX_RESOLUTIONS)]
@@ -57,6 +67,8 @@ class OptimizerConfig(Section):
     """Weight decay of the backbone's weights and the front's spectral weights."""
     decay_norms: bool = False
     """Apply weight decay to the backbone's norms and biases too."""
+    new_head_lr_scale: PositiveFloat = 1
+    """Learning-rate multiplier for a pretrained backbone under a new head, which has more to learn."""
     front_lr_scale: PositiveFloat = 1
     """Learning-rate multiplier for the front."""
     spectral_lr_scale: PositiveFloat = 1
@@ -84,6 +96,30 @@ class AugmentConfig(Section):
     """CutMix alpha. With mixup too, each step draws one of them."""
     label_smoothing: Fraction = 0
     """Label smoothing."""
+
+
+class DegradeConfig(Section):
+    probability: Fraction = 0
+    """Fraction of the training images that pass through the camera model. Above 0, validation is also degraded."""
+    strength: Annotated[float, Field(gt=0, le=4)] = 1
+    """Multiplier for the strength of every degradation."""
+    haze: Range[Fraction] = (0.2, 0.75)
+    """Range of the haze's opacity. For each degradation, null turns it off."""
+    contrast: Range[Fraction] = (0.08, 0.7)
+    """Range of the fraction of contrast that is kept."""
+    exposure: Range[Annotated[float, Field(ge=-1, le=1)]] = (-0.2, 0.4)
+    """Range of the brightness offset, where 1 is white."""
+    blur: Range[Annotated[float, Field(ge=0, le=32)]] = (0.5, 6)
+    """Range of the Gaussian blur's sigma, in pixels of a 224-px picture."""
+    noise: Range[Annotated[float, Field(ge=0, le=255)]] = (5, 90)
+    """Range of the noise's sigma at 224 px, in levels of 255."""
+    noise_falloff: Fraction = 0.6
+    """At r px the noise is scaled by (r / 224) to this power; 0 keeps it the same at every resolution."""
+    jpeg: Range[Annotated[float, Field(ge=1, le=100)]] = (12, 80)
+    """Range of the JPEG quality."""
+
+    def always(self) -> Self:
+        return self.model_copy(update={"probability": 1.0})
 
 
 class CheckpointConfig(Section):
@@ -119,8 +155,22 @@ class Config(Section, SourceOptions):
     """Low resolutions for stage 2 and validation, beside the model's own size."""
     native_sizes: bool = False
     """Stage 2 also trains at the sizes that the images have, where those are below the model's."""
+    fit_size: bool = False
+    """Choose an unset model.size from the images' own sizes, or take that of the run in model.pretrained."""
+    teacher: str | None = None
+    """The model to distil from, which sees the clean crop; by default the starting weights."""
+    unlabelled: str | None = None
+    """A folder of further training images, which only the teacher labels."""
     distill: NonNegativeFloat = 0
-    """Distillation loss weight. The teacher is the pretrained network at full size, if it knows the classes."""
+    """Distillation loss weight, for a teacher that knows the classes."""
+    distill_self: NonNegativeFloat = 0
+    """Self-distillation loss weight, if no teacher knows the classes: the target is the answer on the clean crop."""
+    distill_features: NonNegativeFloat = 0
+    """Loss weight for matching the teacher's feature maps, stage by stage."""
+    zero_head: bool = False
+    """Initialise a new head with zeros."""
+    blend: Annotated[float, Field(ge=0, lt=1)] = 0
+    """After the last step, move the weights this far back to the starting ones (WiSE-FT), unless the head is new."""
     precision: Precision = "auto"
     """Mixed precision; auto is the fastest type that the hardware has."""
     compile: bool = True
@@ -140,6 +190,7 @@ class Config(Section, SourceOptions):
     stage2: StageConfig = StageConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     augment: AugmentConfig = AugmentConfig()
+    degrade: DegradeConfig = DegradeConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     loader: LoaderConfig = LoaderConfig()
 
@@ -147,7 +198,7 @@ class Config(Section, SourceOptions):
 # Where and how a run is carried out, not what it trains. These may change when it is resumed.
 # The data is compared by its content, not by its path.
 OPERATIONAL = (
-    "data", "out", "workers", "device", "precision", "compile", "validate_every", "log_every", "retries",
+    "data", "unlabelled", "out", "workers", "device", "precision", "compile", "validate_every", "log_every", "retries",
     "optimizer.accumulate", "checkpoint", "loader", *SourceOptions.model_fields,
 )  # fmt: skip
 
