@@ -16,6 +16,7 @@ from cluster.config.training import Config, ignored_keys, is_operational
 from cluster.errors import RunError
 from cluster.runs.folder import CHECKPOINTS, IDENTITY, MODEL, OUTPUTS, RESULTS, STUDY, TRIALS, RunFolder
 from cluster.runs.lease import hold_lease
+from cluster.runs.teacher import named_teacher
 from data_shards import storage
 from data_shards.errors import MissingFile
 from data_shards.manifest import ShardSet, Sizes
@@ -54,6 +55,8 @@ def training_identity(config: Config, shards: ShardSet, *weights: Weights | None
     """A sweep has several `weights`."""
     values = keys.values_of(config) | {"native_sizes": bool(training_sizes(config, shards))}
     deciding = {key: value for key, value in values.items() if not is_operational(key)}
+    if teacher := named_teacher(config):
+        deciding["teacher"] = _weights_digest(teacher)
     digests = sorted({_weights_digest(own) for own in weights if own})
     identity = {"command": "train", "data": shards.identity, WEIGHTS: digests, **deciding, **more}
     return Identity(identity, keys.values_of(Config()), frozenset(ignored_keys(values)))

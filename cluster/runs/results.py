@@ -17,6 +17,7 @@ from data_shards.manifest import ShardSet
 
 FORMAT_VERSION = 2
 NATIVE: Final = "native"  # the resolution at which each image is taken as `predict` takes it
+DEGRADED: Final = "degraded"  # the corruption in a training's rows: its own camera model
 Z_95 = 1.959964
 FAR_FEWER = 0.75  # of a resolution: a side below this has about half the pixels
 CONDITION = ("model", "resolution", "corruption", "severity", "attack")

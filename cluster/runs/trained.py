@@ -10,7 +10,7 @@ from cluster.config.yaml_files import read_yaml
 from cluster.errors import RunError
 from cluster.runs.folder import CONFIG, MODEL, RunFolder
 from cluster.runs.identity import stored_identity
-from cluster.runs.models import local_copy
+from cluster.runs.models import is_stored, local_copy
 from data_shards import storage
 from data_shards.errors import DataError
 from data_shards.manifest import ShardSet
@@ -24,12 +24,15 @@ class RunData(NamedTuple):
 
 
 def inherited_digests(config: Config) -> np.ndarray:
-    """Of the images that the run named by `model.pretrained` was trained on."""
-    found = None
-    if isinstance(config.model.pretrained, str):
-        with local_copy(config.model.pretrained) as path:
-            found = saving.trained_on(saving.model_file(path))
-    return np.empty(0, np.uint64) if found is None else found
+    """Of the images that the runs named by `model.pretrained` and `teacher` were trained on."""
+    digests = np.empty(0, np.uint64)
+    teacher = config.teacher if config.teacher and is_stored(config.teacher) else None
+    for name in (config.model.pretrained, teacher):
+        if isinstance(name, str):
+            with local_copy(name) as path:
+                found = saving.trained_on(saving.model_file(path))
+            digests = digests if found is None else np.union1d(digests, found)
+    return digests
 
 
 def training_digests(shards: ShardSet, holdout: float, inherited: np.ndarray) -> np.ndarray | None:

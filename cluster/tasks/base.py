@@ -27,7 +27,8 @@ Prediction = dict[str, Any]
 
 # Keys of training and of evaluation that only make sense for classifying images.
 IMAGE_OPTIONS = (
-    "distill", "augment.policy", "augment.erasing", "augment.mixup", "augment.cutmix",
+    "distill", "distill_self", "distill_features", "teacher", "unlabelled", "fit_size", "degrade.probability",
+    "augment.policy", "augment.erasing", "augment.mixup", "augment.cutmix",
     "corruptions", "attacks", "denoise", "interpolation", "sr",
 )  # fmt: skip
 
@@ -70,8 +71,12 @@ class Task(ABC):
         """The views that a step at `resolution` uses."""
         return [resolution]
 
+    def inputs(self, batch: Batch, resolution: int, step: int) -> Any:
+        """What the model is given at a step, on the device, but for mixup."""
+        return self.context.images(batch.views[resolution])
+
     @abstractmethod
-    def examples(self, batch: Batch, resolution: int) -> Sequence[Any]:
+    def examples(self, batch: Batch, resolution: int, step: int) -> Sequence[Any]:
         """The arguments of `loss`, on the device. Each has an entry for every sample, so that it can be sliced."""
 
     @abstractmethod

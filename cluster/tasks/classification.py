@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
@@ -13,14 +14,16 @@ from torchvision.transforms import v2
 from cluster.config.training import Config
 from cluster.distributed.context import Context
 from cluster.runs.predictions import Spool
+from cluster.runs.results import DEGRADED
 from cluster.tasks import mirroring
 from cluster.tasks.accuracy import Accuracy
 from cluster.tasks.base import Input, Prediction, Task, csv_cells, prediction
-from cluster.tasks.distillation import Distillation
+from cluster.tasks.camera import Camera
+from cluster.tasks.distillation import Distillation, divergence
 from data_shards import survey
 from data_shards.batches import Batch
 from data_shards.images import Picture
-from data_shards.manifest import Kind, ShardSet
+from data_shards.manifest import NO_LABEL, Kind, ShardSet
 from data_shards.native import NativeView, Resolution
 from pacfno.fourier.resample import reduce_to
 from pacfno.model import Model
@@ -39,24 +42,42 @@ class Classification(Task):
         kinds = ((v2.MixUp, config.augment.mixup), (v2.CutMix, config.augment.cutmix))
         mixers = [kind(alpha=alpha, num_classes=len(model.classes)) for kind, alpha in kinds if alpha]
         self.mix = v2.RandomChoice(mixers) if mixers else None
-        self.distillation = Distillation(model, teacher.to(context.device), config.distill) if teacher else None
+        self.camera = Camera(config.degrade, config.seed) if config.degrade.probability else None
+        self.distillation = Distillation(model, teacher.to(context.device), config) if teacher else None
+        taught = self.distillation and self.distillation.answer_weight
+        self.model, self.self_weight = model, 0 if taught else config.distill_self
+        self.clean_size = max(model.size, teacher.size if teacher else 0)
+        self.classes = len(model.classes)
 
     def needs(self, resolution: int) -> list[int]:
-        return sorted({resolution, self.size}) if self.distillation else [resolution]
+        if self.camera:
+            return [self.clean_size]
+        return sorted({resolution, self.clean_size}) if self.distillation or self.self_weight else [resolution]
 
-    def examples(self, batch: Batch, resolution: int) -> list[Tensor]:
-        """Targets, images and, for a teacher, the same crops at full size."""
+    def inputs(self, batch: Batch, resolution: int, step: int) -> Tensor:
+        images = self.context.images(batch.views[self.needs(resolution)[0]])
+        return self.camera(images, resolution, step, batch.indices) if self.camera else images
+
+    def examples(self, batch: Batch, resolution: int, step: int) -> list[Tensor]:
+        """Targets, the model's images, and the clean crops at the largest size that the step has."""
         targets = batch.targets.to(self.context.device, non_blocking=True)
-        views = [self.context.images(batch.views[r]) for r in [resolution, self.size][: 2 if self.distillation else 1]]
+        clean = self.context.images(batch.views[self.needs(resolution)[-1]])
         if self.mix:  # the largest view is mixed, so that teacher and model see the same mixture
-            largest, targets = self.mix(views[-1], targets)
-            views = [reduce_to(largest, view.shape[-1]) for view in views]
-        return [targets, *views]
+            clean, targets = self.mix(clean, F.one_hot(targets - NO_LABEL, 1 + self.classes)[:, 1:].float())
+        if self.camera:
+            return [targets, self.camera(clean, resolution, step, batch.indices), clean]
+        whole = self.mix or clean.shape[-1] == resolution
+        return [targets, reduce_to(clean, resolution) if whole else self.inputs(batch, resolution, step), clean]
 
     def loss(self, model: Callable[..., Any], *examples: Tensor) -> Tensor:
-        targets, images, *full_size = examples
-        loss = F.cross_entropy(model(images).float(), targets, reduction="sum", label_smoothing=self.smoothing)
-        return loss + self.distillation.loss(*full_size) if self.distillation else loss
+        targets, images, clean = examples
+        with torch.no_grad():  # first, since a distillation reads the model's latest features
+            own_answer = self.model(clean) if self.self_weight else None
+        logits = model(images).float()
+        loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing, ignore_index=NO_LABEL)
+        if own_answer is not None:
+            loss = loss + self.self_weight * divergence(logits, own_answer)
+        return loss + self.distillation.loss(logits, clean) if self.distillation else loss
 
     @staticmethod
     def scorer(context: Context, spool: Spool) -> Accuracy:
@@ -90,6 +111,7 @@ class Classification(Task):
         from cluster.report.pictures import INPUTS, image_grid
 
         columns = {f"{r} px": batch.views[r] for r in resolutions}
+        columns |= {f"{r} px, degraded": batch.views[DEGRADED, r] for r in resolutions if (DEGRADED, r) in batch.views}
         return image_grid(INPUTS, "Each image at each resolution, before any front.", columns, labels(batch, classes))
 
     @staticmethod

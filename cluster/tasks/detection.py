@@ -34,7 +34,7 @@ class Detection(Task):
     eval_batch_sizes: ClassVar[dict[str, int]] = {"cpu": 2, "cuda": 2}
     draws_predictions = True
 
-    def examples(self, batch: Batch, resolution: int) -> list[list[Any]]:
+    def examples(self, batch: Batch, resolution: int, step: int) -> list[list[Any]]:
         views = batch.views[resolution]
         return [self.context.images(views), list(map(self._objects, views, batch.targets))]
 

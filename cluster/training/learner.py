@@ -61,21 +61,21 @@ class Learner:
     def measure_backbone_statistics(self, views: Iterable[Any]) -> None:
         """For a converted backbone, whose stored statistics are those of other layers."""
         model = self.model.eval()
-        self._measure(model.backbone, map(model.backbone_input, self._images(views)))
+        self._measure(model.backbone, map(model.backbone_input, self._parts(map(self.context.images, views))))
         if self.average:
             self.average.set(model)
 
-    def measure_front_statistics(self, views: Iterable[Tensor]) -> None:
+    def measure_front_statistics(self, inputs: Iterable[Tensor]) -> None:
         """For the model that is about to be validated.
 
         A small step in R moves the mean of a later block far, so running averages lag too much to be used.
         """
         model = self.result
         if isinstance(model, Classifier) and model.trains_front:
-            self._measure(model.front, map(model.normalise, self._images(views)))
+            self._measure(model.front, map(model.normalise, self._parts(inputs)))
 
-    def _images(self, views: Iterable[Any]) -> Iterator[Any]:
-        return (self.context.images(view[part]) for view in views for part in self._passes(len(view)))
+    def _parts(self, batches: Iterable[Any]) -> Iterator[Any]:
+        return (images[part] for images in batches for part in self._passes(len(images)))
 
     def _passes(self, samples: int) -> list[slice]:
         count = min(self.config.optimizer.accumulate, samples)
@@ -116,7 +116,7 @@ class Learner:
         config, context = self.config, self.context
         # Dropout and mixup follow from the step, so that a checkpoint needs no generator's state.
         _seed(hash((config.seed, step, context.rank)), context.device)
-        examples, passes = self.task.examples(batch, resolution), self._passes(len(batch.indices))
+        examples, passes = self.task.examples(batch, resolution, step), self._passes(len(batch.indices))
         total = torch.zeros((), device=context.device)
         for part in passes:
             with self.parallel.no_sync() if self.parallel and part != passes[-1] else nullcontext():
@@ -139,6 +139,13 @@ class Learner:
         self.optimizer.zero_grad()
         if self.average:
             self.average.update(self.model, step=step + 1)
+
+    @torch.no_grad()
+    def blend(self, start: dict[str, Tensor], fraction: float) -> None:
+        """Move the result back towards the tensors that the run began with."""
+        for key, tensor in self.result.state_dict().items():
+            if tensor.is_floating_point():
+                tensor.lerp_(start[key].to(tensor.device), fraction)
 
     def is_finite(self) -> Tensor:
         tensors = [*self.model.state_dict().values(), *self.result.state_dict().values()]

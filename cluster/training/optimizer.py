@@ -12,6 +12,7 @@ from pacfno.model import Group, Model
 def peak_rates(model: Model, new_head: bool, stage: StageConfig, config: OptimizerConfig) -> dict[nn.Parameter, float]:
     """Each parameter's peak learning rate. A head that came with the backbone's weights learns at their rate."""
     backbone, front = stage.lr if stage.backbone_lr is None else stage.backbone_lr, stage.lr * config.front_lr_scale
+    backbone *= config.new_head_lr_scale if new_head else 1
     rates: dict[Group, float] = {
         "frozen": 0,
         "front": front,

@@ -8,16 +8,18 @@ import numpy as np
 import torch
 
 from cluster.config import keys
-from cluster.config.training import Config
+from cluster.config.training import Config, DegradeConfig
 from cluster.distributed.context import Context
 from cluster.errors import RunError
 from cluster.runs.folder import RunFolder
 from cluster.runs.identity import Identity, choose_folder, training_identity, training_sizes
+from cluster.runs.models import is_stored
 from cluster.runs.predictions import Spool
+from cluster.runs.teacher import choose_teacher, matches_features
 from cluster.runs.trained import inherited_digests
 from cluster.tasks import find_task
 from cluster.training.optimizer import peak_rates
-from cluster.training.schedule import Stage, all_resolutions, native_resolutions, plan_stages
+from cluster.training.schedule import Stage, all_resolutions, fitted_size, native_resolutions, plan_stages
 from data_shards import storage
 from data_shards.leaks import VALIDATION_SHARE
 from data_shards.manifest import ShardSet
@@ -30,7 +32,7 @@ MAX_VALIDATIONS = 10_000
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    config: Config  # with the batch size that is used
+    config: Config  # as it applies to this data and these weights
     requested: Config  # as it was given
     identity: Identity
     shards: ShardSet
@@ -40,7 +42,9 @@ class TrainingPlan:
     stages: tuple[Stage, ...]
     validate_at: frozenset[int]  # numbers of steps taken
     new_head: bool
-    inherited: np.ndarray  # the digests of what the starting weights were trained on
+    inherited: np.ndarray  # the digests of what the starting weights and the teacher were trained on
+    teacher: Weights | None
+    validation_degrade: DegradeConfig  # with a probability of 0, validation is only clean
 
     @property
     def steps(self) -> int:
@@ -68,6 +72,10 @@ def with_absolute_paths(config: Config) -> Config:
     paths: dict[str, Any] = {} if config.data == "demo" else {"data": storage.absolute(config.data)}
     if isinstance(config.model.pretrained, str):
         paths["model.pretrained"] = storage.absolute(config.model.pretrained)
+    if config.unlabelled:
+        paths["unlabelled"] = storage.absolute(config.unlabelled)
+    if config.teacher and is_stored(config.teacher):
+        paths["teacher"] = storage.absolute(config.teacher)
     if config.classes not in (None, IMAGENET):
         paths["classes"] = storage.absolute(str(config.classes))
     paths["model.sr"] = [storage.absolute(file) for file in config.model.sr]
@@ -113,8 +121,13 @@ def plan_training(
         config = config.model_copy(update={"batch_size": count})
         _check_batch(config)
     start = _build(config, shards.classes, weights)
-    if config.distill and (weights is None or start.new_head):
-        note("The starting weights do not know these classes, so the model learns from the labels alone.")
+    if size := fitted_size(config, start, weights, shards):
+        note(f"The model's size is {size} px; --model.size sets another.")
+        config = config.model_copy(update={"model": config.model.model_copy(update={"size": size})})
+        start = _build(config, shards.classes, weights)
+    config, teacher = _with_teacher(config, start, weights, note)
+    if weights is None or start.new_head or start.stale_statistics:  # the start is no model to go back to
+        config = config.model_copy(update={"blend": 0.0})
     if ignored := config.model.ignored_keys:
         note(f"The {config.model.front} front ignores {' and '.join(ignored)}.")
     size = start.model.size
@@ -136,7 +149,28 @@ def plan_training(
         validate_at,
         start.new_head,
         inherited_digests(config),
+        teacher,
+        config.degrade,
     )
+
+
+def _with_teacher(
+    config: Config, start: Start, weights: Weights | None, note: Callable[[str], None]
+) -> tuple[Config, Weights | None]:
+    """Without the losses that the teacher cannot give."""
+    teacher = choose_teacher(config, start, weights)
+    if not (teacher and matches_features(start.model, teacher)):
+        config = config.model_copy(update={"distill_features": 0.0})
+    answers = config.distill and teacher and set(start.model.classes) <= set(teacher.classes or ())
+    if not (answers or config.distill_features or config.distill_self):
+        if config.unlabelled:
+            raise RunError(
+                "no teacher knows these classes, so the unlabelled images would teach nothing; "
+                "give --distill 1 and, as --teacher, a model that was trained on them"
+            )
+        if config.distill:
+            note("The starting weights do not know these classes, so the model learns from the labels alone.")
+    return config, teacher if answers or config.distill_features else None
 
 
 def _build(config: Config, classes: tuple[str, ...], weights: Weights | None) -> Start:

@@ -13,6 +13,7 @@ from cluster.runs.identity import began_on, choose_folder, leased, training_iden
 from cluster.runs.models import open_model, starting_weights
 from cluster.runs.results import Result, read_results
 from cluster.training import trainer
+from cluster.training.data import open_training_data
 from cluster.training.plan import (
     TrainingPlan,
     check_model,
@@ -22,8 +23,9 @@ from cluster.training.plan import (
     with_absolute_paths,
 )
 from data_shards import copies
+from data_shards.joined import Joined
 from data_shards.manifest import MANIFEST, ShardSet
-from data_shards.prepare import data_kind, open_data
+from data_shards.prepare import data_kind
 from pacfno.errors import DamagedFile
 
 
@@ -39,7 +41,7 @@ def train(config: Config, on_event: OnEvent) -> Result:
         identity = training_identity(config, shards, weights)
         return began_on(choose_folder(config.out, "runs", model_name(config), identity), shards)
 
-    shards = open_data(config.data, note, config, progress=on_event is not ignore, was_used=was_used)
+    shards = open_training_data(config, note, progress=on_event is not ignore, was_used=was_used)
     plan = plan_training(config, shards, weights, note)
     with leased(plan.folder, plan.identity, note) as folder, copies.held(shards, folder / IDENTITY):
         plan = replace(plan, folder=folder)
@@ -78,4 +80,6 @@ def is_finished(plan: TrainingPlan, on_event: OnEvent) -> bool:
 
 def training_job(plan: TrainingPlan) -> Job:
     shared = [plan.shards.locate(MANIFEST), plan.folder / IDENTITY]
+    if isinstance(plan.shards, Joined):
+        shared.append(plan.shards.extra.locate(MANIFEST))
     return Job(partial(trainer.train, plan), shared, plan.config.retries)

@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from cluster.config.training import MIN_RESOLUTION, Config, StageConfig
 from cluster.errors import RunError
 from cluster.tasks import find_task
-from data_shards.manifest import Sizes
+from data_shards import survey
+from data_shards.manifest import ShardSet, Sizes
 from pacfno.preprocessing import after_training
+from pacfno.pretrained import Start, Weights
 
 MAX_STEPS = 10**9 - 1
+STRIDE = 32  # of a usual backbone
+LEAST_FITTED_SIZE = 3 * STRIDE  # below this its last feature maps are smaller than its kernels
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,20 @@ class Stage:
 def all_resolutions(config: Config, size: int) -> tuple[int, ...]:
     lower = {r for r in config.resolutions if r < size and find_task(config.model).multi_resolution}
     return (*sorted(lower), size)
+
+
+def fitted_size(config: Config, start: Start, weights: Weights | None, shards: ShardSet) -> int | None:
+    """For `fit_size`: the size of an earlier run or, if the images are small, a smaller one than is published."""
+    if not config.fit_size or config.model.size:
+        return None
+    if weights and weights.config.size:
+        return weights.config.size
+    # A head that is kept was trained at the published size, and a transformer's weights are for that size alone.
+    if (weights and not start.new_head) or hasattr(start.model.backbone, "patch_embed"):
+        return None
+    sides = survey.short_sides(shards, "train")
+    wanted = max(2 * sides.median, sides.ninetieth_percentile, LEAST_FITTED_SIZE)
+    return size if (size := STRIDE * math.ceil(wanted / STRIDE)) < start.model.size else None
 
 
 def native_resolutions(config: Config, size: int, sides: Sizes | None) -> tuple[int, ...]:

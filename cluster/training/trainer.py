@@ -1,5 +1,6 @@
 """The training loop, as each rank runs it. It needs only torch.distributed."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -49,7 +50,11 @@ class Trainer:
         config, augment = plan.config, plan.config.augment
         torch.manual_seed(config.seed)
         self.start = start_model(config.model, plan.shards.classes, plan.weights)
-        teacher = original_model(plan.weights) if config.distill and plan.weights and not plan.new_head else None
+        teacher = original_model(plan.teacher) if plan.teacher else None
+        if config.zero_head and self.start.new_head:
+            for parameter in self.start.model.get_submodule(self.start.model.head).parameters():
+                torch.nn.init.zeros_(parameter)
+        self.initial = copy.deepcopy(self.start.model.state_dict()) if config.blend else None
         if find_task(config.model).varies_in_size:
             self.start.model.preprocessing = after_training(augment.smallest_crop)
         self.learner = Learner(self.start.model, self.start.new_head, config, context, teacher)
@@ -67,7 +72,8 @@ class Trainer:
             cache_bytes=int(config.loader.cache_gb * 1e9),
             device=context.device if context.on_gpu else None,
         )
-        self.train_loader = loader("train", config.batch_size)
+        sides = sorted({*plan.resolutions, *self.learner.task.needs(self.start.model.size)})
+        self.train_loader = loader("train", config.batch_size, resolutions=sides)
         self.validation = Validation(plan, self.learner.result, context, loader)
         self.validations: list[Line] = []
         self.writer: RunWriter | None = None
@@ -146,6 +152,8 @@ class Trainer:
                 data_seconds = time.perf_counter() - asked
                 vote = context.any(lambda: [context.stop_requested(), self.checkpoint_overdue()])
                 meter.add(step, batch, self.learner.step(step, batch, stage.resolution(step)), data_seconds)
+                if self.initial and step + 1 == self.plan.steps:  # part of the step, so a resume cannot repeat it
+                    self.learner.blend(self.initial, config.blend)
                 if pending:
                     self.log(self.checked(pending, stage))
                 (stop, overdue), taken, pending = vote(), step + 1, None
@@ -165,12 +173,12 @@ class Trainer:
         """Both stages draw on one stream of epochs, so a step's number alone says which samples it has."""
         return self.train_loader.stream(steps, lambda step: self.learner.task.needs(stage.resolution(step)))
 
-    def recent_views(self, stage: Stage, taken: int) -> Iterator[torch.Tensor]:
+    def recent_inputs(self, stage: Stage, taken: int) -> Iterator[torch.Tensor]:
         """The last few steps' images, each resolution equally often. They are read again, so a resume has them too."""
         turn = len(stage.resolutions)
         steps = range(max(stage.steps.start, taken - turn * math.ceil(STATISTICS_STEPS / turn)), taken)
         for step, batch in zip(steps, self.batches(stage, steps), strict=True):
-            yield batch.views[stage.resolution(step)]
+            yield self.learner.task.inputs(batch, stage.resolution(step), step)
 
     def learning_rate(self) -> float:
         """That of most of the weights that learn: the backbone's, unless it is frozen."""
@@ -205,9 +213,9 @@ class Trainer:
         stopped = taken in self.plan.validate_at
         if taken in self.plan.validate_at:
             with suppress(Stopped):  # the step is saved all the same
-                self.learner.measure_front_statistics(self.recent_views(stage, taken))
+                self.learner.measure_front_statistics(self.recent_inputs(stage, taken))
                 rows = self.validate(taken, f"after stage {stage.number}" if taken == stage.steps.stop else None)
-                line[results.headline_key(rows[0])] = {str(row["resolution"]): results.headline(row) for row in rows}
+                line[results.headline_key(rows[0])] = {_curve_name(row): results.headline(row) for row in rows}
                 self.learner.train_mode()
                 stopped = False
         self.log(line)
@@ -244,3 +252,7 @@ class Trainer:
         model.white_level = plan.shards.manifest.options.get("white_level")
         model.trained_on = training_digests(plan.shards, self.config.holdout, plan.inherited)
         plan.folder.write(MODEL, saving.to_bytes(model))
+
+
+def _curve_name(row: results.Row) -> str:
+    return "_".join(map(str, filter(None, (row["resolution"], row["corruption"]))))

@@ -96,12 +96,12 @@ def test_distillation_adds_the_divergence_from_the_original_at_full_size(shards,
     logits, wanted = model(batch.views[8] / 255), (teacher(batch.views[32] / 255) / 2).softmax(1)
     divergence = (wanted * (wanted.log() - (logits / 2).log_softmax(1))).sum()
     expected = F.cross_entropy(logits, batch.targets, reduction="sum") + 0.5 * 4 * divergence
-    torch.testing.assert_close(task.loss(model, *task.examples(batch, 8)), expected)
+    torch.testing.assert_close(task.loss(model, *task.examples(batch, 8, 0)), expected)
     model.backbone.compile(
         backend="eager", dynamic=False
     )  # as on a GPU, the features are then caught inside compiled code
-    task.loss(model, *task.examples(batch, 32))
-    torch.testing.assert_close(task.loss(model, *task.examples(batch, 8)), expected)
+    task.loss(model, *task.examples(batch, 32, 0))
+    torch.testing.assert_close(task.loss(model, *task.examples(batch, 8, 0)), expected)
 
 
 def test_a_teacher_with_more_classes_teaches_under_mixup_and_one_with_others_does_not(earlier, tmp_path, capsys):
@@ -139,8 +139,8 @@ def test_resuming_gives_the_unbroken_runs_bits(shards, boxes, earlier, tmp_path,
 
 def test_a_new_task_is_one_class_and_one_line(shards, colours, tmp_path, monkeypatch):
     class Contrary(Classification):
-        def loss(self, model, targets, images):
-            return super().loss(model, (targets + 1) % 3, images)
+        def loss(self, model, targets, *images):
+            return super().loss(model, (targets + 1) % 3, *images)
 
         @staticmethod
         def predictions(model, output, given, top, least_score):
@@ -258,7 +258,7 @@ def scored(shards, shift, context):
     """Answers with the training targets, moved to the right by a share of their width."""
     scorer = AveragePrecision(context)
     for batch in ShardLoader(shards, "val", 3, [50], rank=context.rank, world_size=context.world_size).epoch():
-        _, objects = Detection(None, None, None, context).examples(batch, 50)
+        _, objects = Detection(None, None, None, context).examples(batch, 50, 0)
         for own in objects:
             own["boxes"][:, ::2] += shift * (own["boxes"][:, 2:3] - own["boxes"][:, :1])
             own["scores"] = torch.ones(len(own["labels"]))
@@ -298,7 +298,7 @@ def test_average_precision_is_that_of_pycocotools_on_the_original_files(real_dat
     ("data", "changes", "words"),
     [
         ("boxes", {}, "is a model for images, and .* holds boxes; .* wavecnet-faster-rcnn"),
-        ("shards", SOLIDS, "is a model for voxels, and .* holds images; .* finetune"),
+        ("shards", SOLIDS, "is a model for voxels, and .* holds images; .* robust"),
         ("shards", {"model.backbone": "vgg9_3d"}, "^the pacfno front .* cannot come before vgg9_3d"),
         ("boxes", BOXES | {"model.detector": "retinanet", "augment.mixup": 1}, "augment.mixup is for image class"),
         ("boxes", BOXES | {"model.detector": "retinanet", "model.backbone": "test_vit"}, "needs a ResNet"),
