@@ -1,10 +1,10 @@
-"""Describe a data set, and draw a contact sheet of its views at each resolution."""
+"""Describe a data set, and draw a contact sheet of its views at each resolution, clean and degraded."""
 
 from pydantic import Field
 
 from cluster.cli.parser import Parser
 from cluster.config import keys
-from cluster.config.training import Resolution
+from cluster.config.training import DegradeConfig, Resolution
 from cluster.errors import plain_errors
 from cluster.report import console
 from data_shards import storage, survey
@@ -24,6 +24,7 @@ class Options(Section, SourceOptions):
     """The contact sheet's PNG file; by default under PACFNO_STORAGE."""
     verify: bool = False
     """Read every byte of every shard, and check it."""
+    degrade: DegradeConfig = DegradeConfig(probability=1)
 
 
 def main(argv: list[str]) -> None:
@@ -66,7 +67,7 @@ def _draw_sheet(shards: ShardSet, options: Options) -> None:
     from cluster.tasks.samples import sample_figures
 
     name = next(iter(shards.manifest.splits))
-    (figure,) = sample_figures(shards, name, options.resolutions, {}, IMAGES_SHOWN)
+    (figure,) = sample_figures(shards, name, options.resolutions, {}, IMAGES_SHOWN, options.degrade)
     assert figure is not None
     sheet = storage.absolute(options.sheet or storage.home("sheets", f"{shards.identity}.png"))
     storage.write(sheet, figure.png)

@@ -18,7 +18,7 @@ MODEL_HELP = "a run folder or model.safetensors, local or s3://, or a backbone's
 
 PLACEHOLDERS = {"out": "DIR", "draw": "DIR", "imagenet_c": "DIR", "space": "FILE", "sheet": "FILE", "sr": "FILE"}
 PLACEHOLDERS |= {"backbone": "NAME", "pretrained": "WEIGHTS", "attack_source": "MODEL", "denoise_wavelet": "WAVELET"}
-PLACEHOLDERS |= {"csv": "FILE"}
+PLACEHOLDERS |= {"csv": "FILE", "teacher": "MODEL", "unlabelled": "DIR"}
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):

@@ -69,14 +69,18 @@ def training_curves(metrics: list[dict[str, Any]], validations: list[dict[str, A
         axes.set(xlabel="step", title=label, ylim=(0, None))
     panels[0].legend()
     for axes in panels[3:]:
+        colours: dict[Any, str] = {}
         for last in validations[-1]["rows"]:
             points = [
                 (validation["step"], headline(row))
                 for validation in validations
                 for row in validation["rows"]
-                if row["resolution"] == last["resolution"]
+                if (row["resolution"], row["corruption"]) == (last["resolution"], last["corruption"])
             ]
-            axes.plot(*zip(*points, strict=True), "o-", markersize=3, label=resolution_name(last))
+            colour = colours.setdefault(last["resolution"], f"C{len(colours)}")
+            style, name = (":", None) if last["corruption"] else ("o-", resolution_name(last))
+            axes.plot(*zip(*points, strict=True), style, color=colour, markersize=3, label=name)
         axes.set(xlabel="step", title=f"{headline_name(last)} (%) in validation")
         axes.legend()
-    return render("Training", "The loss is the mean since the point before.", figure)
+    dotted = " Dotted lines are of degraded images." * any(row["corruption"] for row in validations[-1]["rows"])
+    return render("Training", f"The loss is the mean since the point before.{dotted}", figure)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import groupby
 from typing import Any
 
 from rich import box
@@ -110,10 +111,10 @@ class _Display:
         self.status("validating")
 
     def on_validation(self, event: Event) -> None:
-        scores = ", ".join(
-            f"{results.headline(row):.1f} at {tables.resolution_name(row, long=True)}" for row in event["rows"]
-        )
-        note(f"{results.headline_name(event['rows'][0])} at step {event['step']}: {scores}")
+        for corruption, rows in groupby(event["rows"], key=lambda row: row["corruption"]):
+            scores = (f"{results.headline(row):.1f} at {tables.resolution_name(row, long=True)}" for row in rows)
+            name = results.headline_name(event["rows"][0])
+            note(f"{name} at step {event['step']}{f', {corruption}' * bool(corruption)}: {', '.join(scores)}")
 
     def on_pass(self, event: Event) -> None:
         self.current_pass = event

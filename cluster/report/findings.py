@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cluster.report.failures import Analysis, can_rank, size_name, weakest_first
 from cluster.report.tables import data_caption, interval, mean_over_severities, resolution_name
-from cluster.runs.results import NATIVE, Row, headline, headline_row, is_clean, wilson_interval
+from cluster.runs.results import DEGRADED, NATIVE, Row, headline, headline_row, is_clean, wilson_interval
 from pacfno.labels import readable
 
 NOTABLE = 5  # points
@@ -131,6 +131,7 @@ def _worst_corruption(rows: list[Row], name: str) -> Iterator[Finding]:
         scores = mean_over_severities([row for row in corrupted if row["resolution"] == main["resolution"]])
         (_, worst, _), top1 = min(scores.items(), key=lambda item: item[1])
         which = f"The worst corruption for {name} is {worst}, which" if len(scores) > 1 else f"The corruption {worst}"
+        which = "Degrading every image with the training's camera model" if worst == DEGRADED else which
         yield Finding(f"{which} leaves {top1:.1f}% at {resolution_name(main, long=True)}.")
 
 

@@ -87,9 +87,13 @@ def data_caption(results: dict[str, Any]) -> str:
     )
 
 
+def milestone_name(validation: dict[str, Any], row: Row) -> str:
+    return ", ".join(filter(None, (validation["milestone"], row["corruption"])))
+
+
 def training_table(results: dict[str, Any]) -> Table:
     entries = (
-        ((validation["milestone"],), row, headline(row))
+        ((milestone_name(validation, row),), row, headline(row))
         for validation in results["validations"]
         if validation["milestone"]
         for row in validation["rows"]
