@@ -12,10 +12,10 @@ from data_shards.prepare import data_kind
 from pacfno.errors import suggestion
 
 SHIPPED = {file.stem: str(file) for file in sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))}
-DEFAULTS = {"images": "finetune", "voxels": "wavecnet-resnet16-3d", "boxes": "wavecnet-faster-rcnn"}
+DEFAULTS = {"images": "robust", "voxels": "wavecnet-resnet16-3d", "boxes": "wavecnet-faster-rcnn"}
 MAX_BASES = 16
 HELP = (
-    f"a YAML file, or {', '.join(SHIPPED)}; by default demo for the demo, finetune for images, "
+    f"a YAML file, or {', '.join(SHIPPED)}; by default demo for the demo, robust for images, "
     "and a WaveCNet for meshes or boxes"
 )
 

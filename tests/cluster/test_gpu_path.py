@@ -124,6 +124,7 @@ def case(name, recipe, changes, count, *marks):
     [
         case("pacfno-wavecnet", "pacfno-wavecnet-resnet18", {"optimizer.ema": 0.9}, 3 + 2),
         case("finetune", "finetune", {"resolutions": []}, 1 + 1 + 2),
+        case("robust", "robust", {"resolutions": [8], "model.wavelet": "haar", "distill_features": 1}, 2 + 1 + 2, slow),
         case("wavecnet", "wavecnet-resnet18", {}, 1 + 1),
         case("lone-sample", "wavecnet-resnet18", {"batch_size": 3, "optimizer.accumulate": 2}, 2 * (1 + 1), slow),
         case("demo", "demo", {}, 3 + 2, slow),
@@ -152,7 +153,7 @@ def test_compiled_steps_equal_eager_ones(recipe, changes, count):
     assert graphs() == count
     views = [torch.zeros(size, *learner.model.input_shape(32), dtype=torch.uint8) for size in (4, 5)]
     if learner.config.optimizer.accumulate == 1:
-        learner.measure_front_statistics(views)
+        learner.measure_front_statistics(view / 255 for view in views)
         learner.measure_backbone_statistics(views)
     for model in (learner.model, learner.result, copy.deepcopy(learner.model)):
         model.eval()(views[1].float())
@@ -235,6 +236,7 @@ class OneDevice(TorchDispatchMode):
     ("recipe", "changes"),
     [
         ("finetune", {"optimizer.ema": 0.9, "optimizer.clip": 1, "model.band": "low"}),
+        ("robust", {"degrade.probability": 1, "batch_size": 32, "distill_features": 1}),
         ("pacfno-cars", {"model.wavelet": "ch5.5", "model.branches": 2, "optimizer.accumulate": 2}),
         *(("demo", {"model.front": name, "resolutions": [16]} | STAGE_2) for name in ("fno", "uno", "afno")),
         ("wavecnet-resnet18", {"model.mode": "blur", "model.wavelet": None}),
