@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from timm.layers import Conv2dSame
+from timm.models.vgg import ConvMlp
 from torch import fx, nn
 
 from pacfno.norms import BatchNorm
@@ -46,12 +47,12 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         # timm's fused norm-and-activation layers subclass the norms, and count as one step.
         strided = hasattr(m, "stride") and not any(m.children())
-        return isinstance(m, NORMS) or strided or super().is_leaf_module(m, module_qualified_name)
+        return isinstance(m, NORMS | ConvMlp) or strided or super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         try:
             return super().call_module(m, forward, args, kwargs)
-        except fx.proxy.TraceError:  # such as the head of timm's VGG, which branches on its input's size
+        except fx.proxy.TraceError:  # such as a head that branches on its input's size
             if any(set(each(getattr(inner, "stride", 1), 1)) != {1} for inner in m.modules()):
                 raise
             return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)

@@ -5,11 +5,20 @@ import copy
 import pytest
 import timm
 import torch
+import torchvision
 from timm.layers import BlurPool2d
 from torch import nn
 
 from pacfno import DWT, ModelError, WaveletDownsample, to_wavecnet
 from pacfno.backbones import create_backbone
+from pacfno.norms import batch_norms
+
+SMALL = {
+    "grouped": lambda: timm.models.ResNet(timm.models.resnet.Bottleneck, (1, 1, 1, 1), cardinality=4, base_width=4),
+    "timm's DenseNet": lambda: timm.models.DenseNet(growth_rate=4, block_config=(2, 3, 2)),
+    "torchvision's DenseNet": lambda: torchvision.models.DenseNet(4, (2, 3, 2), num_init_features=8),
+    "timm's VGG": lambda: timm.models.VGG([4, "M", 8, "M", 8, "M", 8, "M", 8, "M"], mlp_ratio=0.01),
+}
 
 
 @pytest.mark.parametrize("wavelet", ["haar", "ch2.2", "db3"])
@@ -29,29 +38,34 @@ def test_resnet18_has_the_papers_parameters(name, mode, count):
     assert model(torch.randn(2, 3, 65, 70)).shape == (2, 1000)
 
 
-@pytest.mark.parametrize("name", ["torchvision/resnet18", "grouped"])
+@pytest.mark.parametrize("name", ["torchvision/resnet18", *SMALL])
 def test_concat_starts_as_the_low_band_and_learns_from_the_others(name):
-    grouped = timm.models.ResNet(
-        timm.models.resnet.Bottleneck, (1, 1, 1, 1), cardinality=4, base_width=4, zero_init_last=False
-    )
-    original = (grouped if name == "grouped" else create_backbone(name).network).eval()
-    x = torch.randn(1, 3, 64, 64)
+    original = (SMALL[name]() if name in SMALL else create_backbone(name).network).eval()
+    for norm in batch_norms(original).values():  # so that a channel in the wrong place shows
+        nn.init.uniform_(norm.weight, 0.5, 1.5), nn.init.normal_(norm.running_mean, std=0.1)
+    original = original.double()
+    x = torch.randn(1, 3, 64, 64, dtype=torch.float64)
     low, wide = to_wavecnet(copy.deepcopy(original), "ch2.2"), to_wavecnet(original, "ch2.2", "concat")
-    torch.testing.assert_close(wide(x), low(x), rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(wide(x), low(x))
     wide(x).sum().backward()
     widened = [p for key, p in wide.named_parameters() if p.shape != dict(low.named_parameters()).get(key, p).shape]
-    assert len(widened) >= 7 and all(p.grad[p == 0].any() for p in widened)
+    assert len(widened) >= 5 and all(p.grad[p == 0].any() for p in widened if p.ndim > 1)
 
 
-def test_concat_widens_vggs_first_linear_layer_and_refuses_densenet():
+@pytest.mark.parametrize(("name", "layer"), [("torchvision/vgg16_bn", "classifier.0"), ("vgg16_bn", "pre_logits.fc1")])
+def test_concat_widens_the_first_layer_of_vggs_head(name, layer):
     with torch.device("meta"):
-        vgg = to_wavecnet(create_backbone("torchvision/vgg16_bn").network, "haar", "concat")
-        dense = create_backbone("densenet121").network
-    assert vgg.classifier[0].in_features == 4 * 25088
+        vgg = to_wavecnet(create_backbone(name).network, "haar", "concat")
+    assert vgg.get_submodule(layer).weight[0].numel() == 4 * 25088
     assert vgg(torch.zeros(2, 3, 224, 224, device="meta")).shape == (2, 1000)
+
+
+def test_concat_refuses_what_it_cannot_widen():
+    model = create_backbone("test_efficientnet").network
+    before = repr(model)
     with pytest.raises(ModelError, match="concat mode"):
-        to_wavecnet(dense, "haar", "concat")
-    assert isinstance(dense.features.pool0, nn.MaxPool2d)
+        to_wavecnet(model, "haar", "concat")
+    assert repr(model) == before
 
 
 def test_blur_is_timms_antialiased_resnet_with_blurred_shortcuts():
