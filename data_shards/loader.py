@@ -13,7 +13,7 @@ from data_shards import streams
 from data_shards.errors import DataError
 from data_shards.manifest import ShardSet
 from data_shards.native import NativeView, Resolution
-from data_shards.order import hold_out, share
+from data_shards.order import aspect_groups, hold_out, share
 from data_shards.plans import Dataset, EvaluationPlan, Plan, Request, TrainingPlan, Viewer, evaluation_batches
 from data_shards.pool import LoaderPool
 from data_shards.reader import SplitReader
@@ -33,6 +33,7 @@ class ShardLoader:
     With `holdout`, that share of each class (at most 50 images) is kept out of "train", and is the split "holdout".
     `workers` is the number of processes that read and decode, or a pool that is shared with other loaders.
     `cache_bytes` limits a node's copy of data on S3. With `device`, views and class labels arrive on it.
+    `group_by_aspect` makes each training batch of images of like shape, where the set records their sizes.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class ShardLoader:
         holdout: float = 0.0,
         cache_bytes: int = 0,
         device: torch.device | None = None,
+        group_by_aspect: bool = False,
     ) -> None:
         shard_set = shard_set if isinstance(shard_set, ShardSet) else ShardSet(shard_set)
         reader = SplitReader(shard_set, "train" if split == "holdout" else split, cache_bytes)
@@ -63,6 +65,9 @@ class ShardLoader:
         kind, cropped = shard_set.kind, shard_set.manifest.cropped
         self.dataset = Dataset(reader, selection, kind, cropped, self.resolutions, augmentation, seed)
         self.count = len(self.dataset)
+        self.groups = None
+        if group_by_aspect and self.training and (sources := shard_set.sources(split)) is not None:
+            self.groups = aspect_groups(sources["width"], sources["height"])[self.dataset.selected(range(self.count))]
         self.steps = self.count // max(batch_size, 1)
         if not 0 <= rank < world_size or batch_size < 1 or not self.resolutions:
             raise DataError("a loader needs a rank below world_size, a positive batch_size and a resolution")
@@ -103,7 +108,7 @@ class ShardLoader:
             raise DataError("a stream needs the train split, and consecutive steps from 0 or later")
         lanes = share(range(self.batch_size), self.rank, self.world_size)
         requests = (Request(tuple(needs(step)) if needs else self.resolutions, step // self.steps) for step in steps)
-        return self._batches(TrainingPlan(self.dataset, self.batch_size, lanes, steps), requests, 1)
+        return self._batches(TrainingPlan(self.dataset, self.batch_size, lanes, steps, self.groups), requests, 1)
 
     def viewed(self, viewer: Viewer) -> Batches:
         """This rank's range of the split, with the views that `viewer(picture, position)` makes of each image.

@@ -11,11 +11,13 @@ import numpy as np
 LONGEST_BLOCK = 32
 # In shards sorted by class a block is all one label, which a lane would repeat for as many steps.
 LONGEST_SORTED_BLOCK = 4
+GROUPED_STEPS = 64  # whose samples are dealt anew, so that each step has one shape
+ASPECT_BINS = 2 ** np.linspace(-1, 1, 7) * 1.001  # torchvision's; a square goes with the slightly tall
 
 
 class EpochOrder:
     def __init__(self, count: int, batch_size: int, seed: int, epoch: int, shuffled: bool = True) -> None:
-        self.count, self.steps = count, count // batch_size
+        self.count, self.batch_size, self.steps = count, batch_size, count // batch_size
         random = np.random.default_rng([seed, epoch])
         typical = min(max(self.steps // 32, 1), LONGEST_BLOCK if shuffled else LONGEST_SORTED_BLOCK)
         # Lengths vary, so that the lanes' reads do not all fall due at one step.
@@ -32,6 +34,32 @@ class EpochOrder:
         """(len(steps), len(lanes)): each sample's position in the split."""
         joined = (np.array(steps)[:, None] + np.array(lanes) * self.steps + self._rotation) % self.count
         return joined + self._shifts[np.searchsorted(self._joined_ends, joined, side="right")]
+
+
+class GroupedOrder:
+    """The same samples, sorted by their `groups` within each stretch of steps, whose batches are then shuffled.
+
+    A lane's samples are no longer consecutive, so this is for large images, which are worth a read each.
+    """
+
+    def __init__(self, order: EpochOrder, groups: np.ndarray, seed: int, epoch: int) -> None:
+        self.order, self.groups, self.seed = order, groups, [seed, epoch]
+
+    def positions(self, steps: range, lanes: range) -> np.ndarray:
+        first = steps.start - steps.start % GROUPED_STEPS
+        dealt = np.concatenate([self._stretch(start) for start in range(first, steps.stop, GROUPED_STEPS)])
+        return dealt[steps.start - first : steps.stop - first, lanes.start : lanes.stop]
+
+    def _stretch(self, start: int) -> np.ndarray:
+        steps = range(start, min(start + GROUPED_STEPS, self.order.steps))
+        drawn = self.order.positions(steps, range(self.order.batch_size)).ravel()
+        batches = drawn[np.argsort(self.groups[drawn], kind="stable")].reshape(len(steps), -1)
+        return np.random.default_rng([*self.seed, 1 + start]).permutation(batches)
+
+
+def aspect_groups(widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """Images of one group need little padding to share a batch."""
+    return np.digitize(widths / heights, ASPECT_BINS).astype(np.uint8)
 
 
 def share(whole: range, part: int, parts: int) -> range:

@@ -16,7 +16,7 @@ from data_shards.batches import Collation, Example
 from data_shards.errors import DataError
 from data_shards.images import Picture
 from data_shards.kinds import KINDS, Draw
-from data_shards.order import LONGEST_BLOCK, EpochOrder, share
+from data_shards.order import LONGEST_BLOCK, EpochOrder, GroupedOrder, share
 from data_shards.reader import Sample, SplitReader
 from data_shards.views import Augmentation
 
@@ -102,6 +102,7 @@ class TrainingPlan:
     batch_size: int
     lanes: range
     steps: range
+    groups: np.ndarray | None = None  # of each of the dataset's samples, if a batch is to keep to one
 
     @property
     def largest_batch(self) -> int:
@@ -131,7 +132,8 @@ class TrainingPlan:
         dataset, length = self.dataset, max(PLANNED_AT_ONCE // len(lanes), 256)
         per_epoch = len(dataset) // self.batch_size
         for epoch in range(self.steps.start // per_epoch, -(-self.steps.stop // per_epoch)):
-            order = EpochOrder(len(dataset), self.batch_size, dataset.seed, epoch, dataset.reader.split.shuffled)
+            plain = EpochOrder(len(dataset), self.batch_size, dataset.seed, epoch, dataset.reader.split.shuffled)
+            order = plain if self.groups is None else GroupedOrder(plain, self.groups, dataset.seed, epoch)
             steps = range(per_epoch)[max(self.steps.start - epoch * per_epoch, 0) : self.steps.stop - epoch * per_epoch]
             for start in range(0, len(steps), length):
                 yield dataset.selected(order.positions(steps[start : start + length], lanes))

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_shards.order import EpochOrder, hold_out, share
+from data_shards.order import EpochOrder, GroupedOrder, hold_out, share
 
 
 def whole(count, batch, seed=0, epoch=0, shuffled=True):
@@ -27,6 +27,18 @@ def test_any_division_of_the_lanes_gives_the_same_steps(batch, ranks, processes,
     pieces = [order.positions(steps, own) for own in lanes if own]
     assert np.array_equal(np.hstack(pieces), whole(5000, batch, 1, 2)[start:])
     assert np.ptp([len(share(range(batch), r, ranks)) for r in range(ranks)]) <= 1
+
+
+@given(st.integers(1, 16), st.integers(1, 5), st.integers(0, 200))
+def test_grouping_keeps_the_epochs_samples_on_any_ranks_and_from_any_step(batch, ranks, start):
+    groups = np.random.default_rng(0).integers(3, size=4000)
+    order, steps = GroupedOrder(EpochOrder(4000, batch, 1, 2), groups, 1, 2), 4000 // batch
+    grouped = order.positions(range(steps), range(batch))
+    assert sorted(grouped.flat) == sorted(whole(4000, batch, 1, 2).flat)
+    assert (np.ptp(groups[grouped], axis=1) == 0).mean() > 0.95
+    assert (np.diff(groups[grouped[:, 0]]) != 0).mean() > 0.5  # the groups do not come in runs
+    pieces = [order.positions(range(start, steps), share(range(batch), rank, ranks)) for rank in range(ranks)]
+    assert np.array_equal(np.hstack(pieces), grouped[start:])
 
 
 def test_what_is_left_out_is_drawn_afresh():
