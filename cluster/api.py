@@ -57,7 +57,7 @@ def predict(model: Any, images: Any, **options: Any) -> list[dict[str, Any]]:
     from cluster.runs.models import open_model
 
     model = _model_or_name(model)
-    return predict(open_model(model) if isinstance(model, str) else model, images, config)
+    return predict(open_model(model, config.trust_code) if isinstance(model, str) else model, images, config)
 
 
 def _named(models: Any) -> dict[str, Any]:

@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from pacfno.errors import ModelError
     from pacfno.fourier.pacfno import PACFNO
-    from pacfno.pretrained import resize_baseline
+    from pacfno.pretrained import from_weights, resize_baseline
     from pacfno.saving import load
     from pacfno.wavelets.convert import to_wavecnet
     from pacfno.wavelets.layers import DWT, IDWT, WaveletDownsample
 
-__all__ = ["DWT", "IDWT", "PACFNO", "ModelError", "WaveletDownsample", "load", "resize_baseline", "to_wavecnet"]
+__all__ = [
+    "DWT",
+    "IDWT",
+    "PACFNO",
+    "ModelError",
+    "WaveletDownsample",
+    "from_weights",
+    "load",
+    "resize_baseline",
+    "to_wavecnet",
+]
 
 
 class Command(NamedTuple):
@@ -38,6 +48,7 @@ _HOMES = {
     "PACFNO": "pacfno.fourier.pacfno",
     "ModelError": "pacfno.errors",
     "WaveletDownsample": "pacfno.wavelets.layers",
+    "from_weights": "pacfno.pretrained",
     "load": "pacfno.saving",
     "resize_baseline": "pacfno.pretrained",
     "to_wavecnet": "pacfno.wavelets.convert",

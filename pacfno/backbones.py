@@ -1,14 +1,17 @@
-"""Backbones by name, from timm and torchvision, and our own for voxels."""
+"""Backbones by name: timm's, torchvision's, ours for voxels, and users' own."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import timm
 import torchvision
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo, infer_imagenet_subset
+from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from pacfno import voxel_networks
 from pacfno.errors import ModelError, suggestion
+from pacfno.parts import import_part, is_part
 from pacfno.preprocessing import Preprocessing
 
 TORCHVISION = "torchvision/"
@@ -29,21 +32,39 @@ def create_backbone(
     create = _from_torchvision if name.startswith(TORCHVISION) else _from_timm
     if name in voxel_networks.NETWORKS:
         create = _for_voxels
+    elif is_part(name):
+        create = _from_user
     return create(name, classes, size, pretrained)
+
+
+def is_published(name: str) -> bool:
+    """Whether timm or torchvision has a network of this name."""
+    if name.startswith(TORCHVISION):
+        return name.removeprefix(TORCHVISION) in torchvision.models.list_models(torchvision.models)
+    try:
+        return timm.is_model(name) and timm.get_pretrained_cfg(name) is not None
+    except RuntimeError:  # a known architecture with an unknown tag
+        return False
 
 
 def published_preprocessing(name: str) -> Preprocessing:
     """The crop and the interpolation with which a backbone's weights were evaluated."""
-    if name.startswith(TORCHVISION):
-        preset = next(iter(torchvision.models.get_model_weights(name.removeprefix(TORCHVISION)))).transforms()
-        # A hair less, so that the division gives the published side again and is not rounded down to one below.
-        fraction, mode, squash = preset.crop_size[0] / preset.resize_size[0] - 1e-9, preset.interpolation.value, False
-    else:
-        published = timm.get_pretrained_cfg(name)
-        assert published is not None
-        fraction, mode, squash = min(published.crop_pct, 1), published.interpolation, published.crop_mode == "squash"
-    interpolation: Any = "bilinear" if mode == "bilinear" else "bicubic"
-    return Preprocessing(crop_fraction=fraction, interpolation=interpolation, small="enlarge", squash=squash)
+    if not name.startswith(TORCHVISION):
+        return timm_preprocessing(vars(timm.get_pretrained_cfg(name)))
+    preset = next(iter(torchvision.models.get_model_weights(name.removeprefix(TORCHVISION)))).transforms()
+    # A hair less, so that the division gives the published side again and is not rounded down to one below.
+    fraction = preset.crop_size[0] / preset.resize_size[0] - 1e-9
+    return timm_preprocessing({"crop_pct": fraction, "interpolation": preset.interpolation.value})
+
+
+def timm_preprocessing(published: Mapping[str, Any]) -> Preprocessing:
+    """From a `pretrained_cfg`."""
+    return Preprocessing(
+        crop_fraction=min(published.get("crop_pct") or DEFAULT_CROP_PCT, 1),
+        interpolation="bilinear" if published.get("interpolation") == "bilinear" else "bicubic",
+        small="enlarge",
+        squash=published.get("crop_mode") == "squash",
+    )
 
 
 def imagenet_synsets(outputs: int) -> tuple[str, ...] | None:
@@ -61,13 +82,12 @@ def _for_voxels(name: str, classes: int | None, size: int | None, pretrained: bo
 
 
 def _from_timm(name: str, classes: int | None, size: int | None, pretrained: bool) -> Backbone:
-    try:
-        published = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-    except RuntimeError:  # a known architecture with an unknown tag
-        published = None
+    published = timm.get_pretrained_cfg(name) if is_published(name) else None
     if published is None:
         known = timm.list_pretrained() + timm.list_models() + list(voxel_networks.NETWORKS)
-        raise ModelError(f"unknown backbone {name!r}{suggestion(name, known)}; use a timm name or torchvision/NAME")
+        raise ModelError(
+            f"unknown backbone {name!r}{suggestion(name, known)}; use a timm name, torchvision/NAME or module:function"
+        )
     options: dict[str, Any] = {"img_size": size} if size and published.fixed_input_size else {}
     network = timm.create_model(name, pretrained=pretrained, num_classes=classes, **options)
     if not isinstance(published.classifier, str):
@@ -92,5 +112,37 @@ def _from_torchvision(name: str, classes: int | None, size: int | None, pretrain
         network = torchvision.models.get_model(short, weights=weights)
     else:
         network = torchvision.models.get_model(short, **options)
+    return Backbone(network, size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, _last_layer(name, network))
+
+
+def _from_user(name: str, classes: int | None, size: int | None, pretrained: bool) -> Backbone:
+    """`factory(num_classes=)`, as in timm and torchvision. A `pretrained_cfg` on the network is read as timm's is."""
+    factory = import_part(name)
+    signature, options = inspect.signature(factory), {"num_classes": classes or 1000}
+    if "pretrained" in signature.parameters:
+        options["pretrained"] = pretrained
+    elif pretrained:
+        raise ModelError(f"{name} has no argument `pretrained`; set model.pretrained to a weights file, or to false")
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise ModelError(f"{name} cannot be called with num_classes alone ({error}); change its arguments") from None
+    network = factory(**options)
+    if not isinstance(network, nn.Module):
+        raise ModelError(f"{name} gave a {type(network).__name__}; it should give a torch.nn.Module")
+    published = getattr(network, "pretrained_cfg", {})
+    return Backbone(
+        network,
+        size or published.get("input_size", [224])[-1],
+        tuple(published.get("mean", IMAGENET_DEFAULT_MEAN)),
+        tuple(published.get("std", IMAGENET_DEFAULT_STD)),
+        _last_layer(name, network, options["num_classes"]),
+    )
+
+
+def _last_layer(name: str, network: nn.Module, outputs: int | None = None) -> str:
     layers = [(key, layer) for key, layer in network.named_modules() if isinstance(layer, (nn.Linear, nn.Conv2d))]
-    return Backbone(network, size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, layers[-1][0])
+    fitting = [key for key, layer in layers if outputs in (None, len(layer.weight))]
+    if not fitting:
+        raise ModelError(f"{name} has no linear layer with num_classes outputs; end it with one")
+    return fitting[-1]

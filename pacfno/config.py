@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pacfno.fronts import FRONTS, unused_options
+from pacfno.parts import PATTERN, is_part
 from pacfno.wavelets.filters import filter_bank
 
 Band = Literal["all", "low", "high"]
@@ -12,10 +13,11 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "area"]
 Mode = Literal["low", "average", "concat", "blur"]
 Kind = Literal["images", "voxels", "boxes"]
 Name = Annotated[str, Field(max_length=200)]
+Part = Annotated[Name, Field(pattern=PATTERN)]  # a user's own, as module:name
 if TYPE_CHECKING:
     FrontName = str
 else:
-    FrontName = Literal[*FRONTS]
+    FrontName = Literal[*FRONTS] | Part
 
 VOXEL_BACKBONES = ("vgg9_3d", "resnet16_3d")
 MAX_SIZE = 2048
@@ -30,12 +32,14 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     backbone: Name = "resnet18.tv_in1k"
-    """A timm name or torchvision/NAME; for voxels, vgg9_3d or resnet16_3d."""
+    """A timm name, torchvision/NAME, hf-hub:OWNER/NAME or your own module:name; for voxels, vgg9_3d or resnet16_3d."""
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = True
-    """Initial weights: true (the published ones), false, a weights file or an earlier run."""
+    """Initial weights: true (the published ones), false, a weights file, hf-hub:OWNER/NAME or an earlier run."""
     size: Annotated[int, Field(ge=8, le=MAX_SIZE)] | None = None
     """Input size of the backbone, by default as published; for a detector the short side, by default 800."""
-    front: FrontName = Field(default="pacfno", description=f"The module before the backbone: {', '.join(FRONTS)}.")
+    front: FrontName = Field(
+        default="pacfno", description=f"The module before the backbone: {', '.join(FRONTS)}, or your own module:name."
+    )
     stages: Annotated[int, Field(gt=0, le=MAX_BLOCKS)] = 1
     """PAC-FNO blocks in each branch (the paper's n)."""
     branches: Annotated[int, Field(gt=0, le=MAX_BLOCKS)] = 2
@@ -61,6 +65,11 @@ class ModelConfig(Section):
     def kind(self) -> Kind:
         """The kind of data that the model learns from."""
         return "boxes" if self.detector else "voxels" if self.backbone in VOXEL_BACKBONES else "images"
+
+    @property
+    def parts(self) -> list[str]:
+        """The user's own code that the model is built from."""
+        return [name for name in (self.backbone, self.front) if is_part(name)]
 
     @property
     def backbone_size(self) -> int | None:

@@ -60,10 +60,10 @@ def export_onnx(model: Model, size: int) -> tuple[bytes, float]:
     Its input, "images", is float32 (batch, 3, size, size) in [0, 1], or a batch of grids, for any batch.
     Its output is "logits". The class names and the preprocessing are in its metadata.
     """
-    _check(model)
+    check_extra()
     random = torch.Generator().manual_seed(0)
     example, *probes = (torch.rand(batch, *model.input_shape(size), generator=random) for batch in (2, 1, 3))
-    content = _described(_traced(model.eval(), example, "images", {0: torch.export.Dim("batch")}), model, size)
+    content = described(_traced(model.eval(), example, "images", {0: torch.export.Dim("batch")}), model, size)
     run = _runner(content)
     return content, _largest_difference(model, ((run(images), images) for images in probes))
 
@@ -73,7 +73,7 @@ def export_raw(model: Model, preprocess: Callable[[Tensor], Tensor]) -> tuple[by
 
     `preprocess` is the model's rule as `predict` applies it to uint8 (3, h, w), and is what the file is compared with.
     """
-    _check(model)
+    check_extra()
     if not isinstance(model, Classifier) or model.config.kind != "images":
         raise ModelError(f"--raw is for images, and this model takes {model.config.kind}; leave it out")
     if model.config.front == "afno":  # tracing it with a symbolic side takes too long
@@ -88,7 +88,7 @@ def export_raw(model: Model, preprocess: Callable[[Tensor], Tensor]) -> tuple[by
     rule = _preprocessing_graph(model, network)
     merged = onnx.compose.merge_models(rule, network, [(rule.graph.output[0].name, "inputs")])
     merged.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-    content = _described(merged, model, size, raw=True)
+    content = described(merged, model, size, raw=True)
 
     random, prepare, run, pairs = (
         torch.Generator().manual_seed(0),
@@ -105,9 +105,7 @@ def export_raw(model: Model, preprocess: Callable[[Tensor], Tensor]) -> tuple[by
     return content, _largest_difference(model.eval(), pairs)
 
 
-def _check(model: Model) -> None:
-    if model.config.detector:
-        raise ModelError("only classifiers can be exported; run a detector with `pacfno predict` or `pacfno.load`")
+def check_extra() -> None:
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise ModelError("export needs an extra; run `pip install 'pacfno[export]'`")
 
@@ -148,7 +146,7 @@ def _preprocessing_graph(model: Model, network: Any) -> Any:
     return onnx.compose.add_prefix(onnx.parser.parse_model(text), "preprocessing/", rename_inputs=False)
 
 
-def _described(proto: Any, model: Model, size: int, raw: bool = False) -> bytes:
+def described(proto: Any, model: Model, size: int, raw: bool = False) -> bytes:
     """The file's content, with what its user needs to know in the metadata."""
     proto.metadata_props.add(key="classes", value=json.dumps(model.classes))
     if model.config.kind == "images":

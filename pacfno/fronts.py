@@ -6,6 +6,8 @@ The table names its modules and imports none, so that `--help` needs no torch.
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
+from pacfno.parts import import_part
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -30,11 +32,17 @@ FRONTS = {
 }
 
 
+def find_front(name: str) -> Front:
+    """One of the table's, or a user's `module:name`."""
+    return FRONTS.get(name) or Front(name)
+
+
 def create_front(size: int, config: "ModelConfig") -> "nn.Module":
-    front = FRONTS[config.front]
-    return resolve_name(front.factory)(size, **{key: getattr(config, key) for key in front.options})
+    front = find_front(config.front)
+    factory = resolve_name(front.factory) if config.front in FRONTS else import_part(front.factory)
+    return factory(size, **{key: getattr(config, key) for key in front.options})
 
 
 def unused_options(name: str) -> list[str]:
     """The keys of ModelConfig that other fronts read, and this one does not."""
-    return sorted({key for front in FRONTS.values() for key in front.options} - set(FRONTS[name].options))
+    return sorted({key for front in FRONTS.values() for key in front.options} - set(find_front(name).options))

@@ -12,7 +12,7 @@ from pacfno.backbones import create_backbone
 from pacfno.config import Interpolation, ModelConfig
 from pacfno.errors import ModelError
 from pacfno.fourier.resample import reduce_to
-from pacfno.fronts import FRONTS, create_front
+from pacfno.fronts import create_front, find_front
 from pacfno.preprocessing import Preprocessing
 from pacfno.resize import Resize
 from pacfno.super_resolution import SuperResolution
@@ -29,6 +29,7 @@ class Model(nn.Module):
 
     front: nn.Module
     backbone: nn.Module
+    has_class_names = True  # a weights file from elsewhere may have none, and `classes` then number its outputs
 
     def __init__(self, config: ModelConfig, classes: Sequence[str], size: int, head: str) -> None:
         """`head` names the module that depends on the classes."""
@@ -50,7 +51,7 @@ class Model(nn.Module):
 
     @property
     def trains_front(self) -> bool:
-        return FRONTS[self.config.front].trainable
+        return find_front(self.config.front).trainable
 
     def parameter_groups(self) -> dict[nn.Parameter, Group]:
         """Every parameter's group, in the order of `parameters()`."""
@@ -58,7 +59,7 @@ class Model(nn.Module):
         groups: dict[nn.Parameter, Group] = dict.fromkeys(self.parameters(), "backbone")
         groups |= dict.fromkeys(self.get_submodule(self.head).parameters(), "head")
         groups |= dict.fromkeys(front.parameters(), "front" if self.trains_front else "frozen")
-        if FRONTS[self.config.front].spectral:
+        if find_front(self.config.front).spectral:
             groups |= dict.fromkeys(front.spectral_weights(), "spectral")
         return groups
 

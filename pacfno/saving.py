@@ -18,7 +18,9 @@ from torch import Tensor
 from pacfno.config import ModelConfig
 from pacfno.creation import create_model, weight_shapes
 from pacfno.errors import DamagedFile, ModelError
+from pacfno.hub import WEIGHT_FILES
 from pacfno.model import Model
+from pacfno.parts import check_trusted
 from pacfno.preprocessing import Preprocessing
 
 MODEL_FILE = "model.safetensors"
@@ -108,18 +110,22 @@ def trained_on(file: Path) -> np.ndarray | None:
 def model_file(path: str | PathLike[str]) -> Path:
     """The file that a run folder, or a file's own name, stands for."""
     file = Path(path).expanduser()
-    file = file / MODEL_FILE if file.is_dir() else file
+    if file.is_dir():  # timm's folders are like ours
+        file = next((file / name for name in WEIGHT_FILES if (file / name).is_file()), file / MODEL_FILE)
     if not file.is_file():
         raise ModelError(f"there is no model at {file}; give a finished run's folder or its {MODEL_FILE}")
     return file
 
 
-def read(file: Path) -> Stored | None:
+def is_model(file: Path) -> bool:
+    return _header(file).get("format") == FORMAT
+
+
+def read(file: Path, trust_code: bool = False) -> Stored | None:
     """What a model file holds, or None if the file is not one."""
-    metadata = _header(file)
-    if metadata.get("format") != FORMAT:
+    if not is_model(file):
         return None
-    version = metadata.get("format_version", "")[:9]
+    version = _header(file).get("format_version", "")[:9]
     if version.isdecimal() and int(version) > FORMAT_VERSION:  # its checksum, too, may be of another kind
         raise ModelError(
             f"{file} has model format {version}, and this release reads up to {FORMAT_VERSION}; upgrade pacfno"
@@ -132,6 +138,8 @@ def read(file: Path) -> Stored | None:
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise ModelError(f"{file} has invalid metadata ({cause!r:.200}); copy it again, or upgrade pacfno") from None
     stored = Stored(tensors, described.config, tuple(described.classes), described.white_level, described.preprocessing)
+    if not trust_code:
+        check_trusted(file, stored.config.parts)
     _check_shapes(file, stored)
     return stored
 
@@ -155,12 +163,17 @@ def _check_shapes(file: Path, stored: Stored) -> None:
             raise ModelError(f"{file} does not hold the model that it describes ({key} differs); copy it again")
 
 
-def load(path: str | PathLike[str]) -> Model:
-    """The model in a run folder or a model file, on the CPU and in eval mode. It needs no network."""
+def load(path: str | PathLike[str], trust_code: bool = False) -> Model:
+    """The model in a run folder or a model file, on the CPU and in eval mode. It needs no network.
+
+    `trust_code` lets the file import the user's own backbone or front that it names.
+    """
     file = model_file(path)
-    stored = read(file)
+    stored = read(file, trust_code)
     if stored is None:
-        raise DamagedFile(f"{file} is not a whole pacfno model; give a run folder or its {MODEL_FILE}")
+        raise DamagedFile(
+            f"{file} is not a whole pacfno model; give a run folder or its {MODEL_FILE}, or use `pacfno.from_weights`"
+        )
     with torch.random.fork_rng(devices=[]):
         model = create_model(stored.config, stored.classes, stored.tensors)
     try:

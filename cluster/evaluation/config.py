@@ -87,6 +87,8 @@ class EvaluationConfig(Section, SourceOptions):
     """auto uses GPUs if the machine or cluster has any, or can launch some."""
     batch_size: BatchSize | None = None
     """Batch size of each worker; by default 128 on a GPU, 8 on a CPU, and 2 for a detector."""
+    trust_code: bool = False
+    """Let a model file import the backbone or front of your own that it names."""
     loader: LoaderConfig = LoaderConfig()
 
     @field_validator("corruptions")
@@ -122,6 +124,7 @@ OPERATIONAL = {
     "interpolation",  # these two are part of the models, which are compared by their content
     "sr",
     "workers",
+    "trust_code",
     "device",
     "batch_size",
     "loader",

@@ -15,11 +15,11 @@ from cluster.evaluation import samples
 from cluster.evaluation.config import OPERATIONAL, EvaluationConfig
 from cluster.runs.folder import MODEL, RESULTS, RunFolder
 from cluster.runs.identity import Identity, choose_folder, content_digest, stored_identity
-from cluster.runs.models import is_stored, open_model, open_upscalers
+from cluster.runs.models import absolute, open_model, open_upscalers, split_hints
 from cluster.runs.predictions import Spool
 from cluster.runs.results import NATIVE, describe_data, read_results
 from cluster.tasks import find_task
-from data_shards import corruptions, storage
+from data_shards import corruptions
 from data_shards.manifest import ShardSet
 from data_shards.native import Resolution
 from data_shards.prepare import open_data
@@ -108,7 +108,10 @@ class EvaluationPlan:
 
 def open_models(named: Mapping[str, Model | str], config: EvaluationConfig) -> dict[str, Model]:
     """With the front that `config` asks for. A caller's own model is copied, and so left as it was."""
-    models = {name: open_model(own) if isinstance(own, str) else deepcopy(own) for name, own in named.items()}
+    models = {
+        name: open_model(own, config.trust_code) if isinstance(own, str) else deepcopy(own)
+        for name, own in named.items()
+    }
     upscalers = open_upscalers(config.sr) if config.sr else {}
     for model in models.values():
         if isinstance(model, Classifier):
@@ -151,12 +154,14 @@ def plan_evaluation(
     elif config.corruptions:
         corruptions.library()
     denoise = WaveletDenoise(config.denoise_wavelet, config.denoise_threshold) if config.denoise else None
+    for name, model in models.items():
+        _name_classes(name, model, shards.classes, note)
     wrapped = [EvaluatedModel(name, model, shards.classes, denoise) for name, model in models.items()]
     source = None
     if config.attack_source:
-        source = EvaluatedModel(
-            short_names([config.attack_source])[0], open_model(config.attack_source), shards.classes, None
-        )
+        name, model = short_names([config.attack_source])[0], open_model(config.attack_source, config.trust_code)
+        _name_classes(name, model, shards.classes, note)
+        source = EvaluatedModel(name, model, shards.classes, None)
     shards, scored, left_out = samples.choose(shards, models, paths, config, note)
     stored_as = next(iter(shards.manifest.splits)) if shards.manifest.cropped else config.split
     described = describe_data(shards, config.data, scored, stored_as) | {"trained_images": left_out}
@@ -176,6 +181,19 @@ def plan_evaluation(
     # An evaluation that began without native rows ends without them, so that its tables have no holes.
     has_native = not earlier or any(row["resolution"] == NATIVE for row in earlier.get("rows", ()))
     return EvaluationPlan(config, identity, folder, shards, published, wrapped, source, described, protocol, has_native)
+
+
+def _name_classes(name: str, model: Model, classes: Sequence[str], note: Callable[[str], None]) -> None:
+    """For a weights file that has no names."""
+    if model.has_class_names or set(classes) <= set(model.classes):
+        return
+    if len(classes) != len(model.classes):
+        raise RunError(
+            f"{name} has {len(model.classes)} outputs without names, and the data has {len(classes)} classes; "
+            f"list its classes in a file, and give {name},classes=FILE"
+        )
+    model.classes = tuple(sorted(classes))
+    note(f"{name} names no classes, so its outputs are taken for the data's, sorted as ImageFolder sorts them.")
 
 
 def _earlier_results(folder: RunFolder, identity: Identity) -> dict[str, Any]:
@@ -200,7 +218,7 @@ def _protocol(
 
 def short_names(models: Sequence[str]) -> list[str]:
     """The last part of each model's path, or as many parts as tell them apart."""
-    paths = [storage.absolute(model) if is_stored(model) else model for model in models]
+    paths = [split_hints(absolute(model))[0] for model in models]
     parts = [path.removesuffix(f"/{MODEL}").split("/") for path in paths]
     for depth in range(1, max(map(len, parts)) + 1):
         names = ["/".join(own[-depth:]) for own in parts]

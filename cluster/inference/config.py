@@ -17,6 +17,8 @@ class PredictionConfig(Section):
     """Folder in which to write each image with its boxes."""
     csv: str | None = None
     """A file, local or s3://, to write the predictions to. The command then prints no table."""
+    trust_code: bool = False
+    """Let a model file import the backbone or front of your own that it names."""
 
     @field_validator("csv")
     @classmethod

@@ -19,6 +19,7 @@ from cluster.distributed.ray import autoscaler, private
 from cluster.distributed.signals import sigterm_withheld
 from cluster.errors import RunError
 from data_shards.parallel import usable_cores
+from pacfno.parts import import_roots
 
 PROJECT = str(Path(__file__).resolve().parents[3])
 CLOSED_PORT = "http://127.0.0.1:9"
@@ -63,8 +64,8 @@ def connect(variables: Mapping[str, str] = {}) -> Iterator[Capacity]:
 
 
 def inherited_env() -> dict[str, str]:
-    """Ray's processes find the project even where it is only a checkout, and reach storage as this process does."""
-    paths = [PROJECT] if "site-packages" not in PROJECT else []
+    """Ray's processes find a checkout of the project, and the user's parts, and reach storage as this process does."""
+    paths = [path for path in dict.fromkeys([PROJECT, *import_roots()]) if "site-packages" not in path]
     settings = {key: os.environ[key] for key in (*AWS_SETTINGS, *TRAIN_DEFAULTS_ENV) if key in os.environ}
     return settings | {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}
 

@@ -1,0 +1,61 @@
+"""Users' own backbones, fronts, losses and transforms, each named as `module:name`.
+
+A configuration that the caller gives may import them. A model file may not, unless the caller trusts it.
+"""
+
+import importlib
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from pacfno.errors import ModelError
+
+PATTERN = r"^\w+(\.\w+)*:\w+(\.\w+)*$"
+
+_imported: dict[str, Any] = {}  # the parts that this process was asked for
+
+
+def is_part(name: str) -> bool:
+    return re.fullmatch(PATTERN, name) is not None
+
+
+def import_part(name: str) -> Any:
+    """The module may be installed, on PYTHONPATH, or in the working folder."""
+    module = name.partition(":")[0]
+    if (here := str(Path.cwd())) not in sys.path:  # a console script's path lacks it
+        sys.path.append(here)
+    importlib.invalidate_caches()
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModelError(
+            f"cannot import {name}: there is no module {error.name}; install it, or put it in the working folder "
+            "(a job's --working-dir)"
+        ) from None
+    try:
+        part = resolve_name(name)
+    except AttributeError as error:
+        raise ModelError(f"cannot import {name}: {error}") from None
+    if not callable(part):
+        raise ModelError(f"{name} is a {type(part).__name__}; name a function or a class")
+    _imported[name] = part
+    return part
+
+
+def check_trusted(file: Path, names: Iterable[str]) -> None:
+    """Refuse a file that names a part which the caller has not."""
+    if unknown := [name for name in names if name not in _imported]:
+        raise ModelError(
+            f"{file} is built from {' and '.join(unknown)}, and opening it would run that code; "
+            "if you trust the file, give --trust_code (trust_code=True in Python)"
+        )
+
+
+def import_roots() -> list[str]:
+    """The folders from which parts were imported, for other processes' PYTHONPATH."""
+    packages = (sys.modules.get(re.split("[.:]", name)[0]) for name in _imported)
+    places = (getattr(own, "__path__", None) or [getattr(own, "__file__", None)] for own in packages)
+    return sorted({str(Path(place).parent) for own in places for place in own if place})
