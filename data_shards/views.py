@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -27,6 +28,7 @@ class Augmentation:
     flip: bool = True
     policy: Policy | None = None
     erasing: float = 0.0  # the probability
+    transform: Callable[[Tensor], Tensor] | None = None  # the caller's own, from uint8 (3, h, w) to the same
 
 
 def resize(image: Tensor, height: int, width: int, mode: str = "bilinear") -> Tensor:
@@ -114,11 +116,23 @@ def training_views(
     rows, columns = (slice(int(at * scale), math.ceil((at + n) * scale)) for at, n in ((top, height), (left, width)))
     crop = as_tensor(pixels[rows, columns])
     if transform:
-        with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
-            torch.default_generator.manual_seed(draw.getrandbits(63))
+        with _seeded(draw.getrandbits(63), everything=bool(augmentation.transform)):
             crop = transform(resize(crop, side, side))
     views = [resize(crop, r, r) for r in resolutions]
     return [view.flip(2) for view in views] if flipped else views
+
+
+@contextmanager
+def _seeded(seed: int, everything: bool) -> Iterator[None]:
+    """torchvision draws from torch's global generator. Other transforms may draw from Python's or NumPy's."""
+    with torch.random.fork_rng(devices=[]), ExitStack() as restore:
+        torch.default_generator.manual_seed(seed)
+        if everything:
+            restore.callback(random.setstate, random.getstate())
+            restore.callback(np.random.set_state, np.random.get_state())
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+        yield
 
 
 def _random_crop(height: int, width: int, smallest: float, draw: random.Random) -> tuple[int, int, int, int]:
@@ -136,11 +150,11 @@ def _random_crop(height: int, width: int, smallest: float, draw: random.Random) 
 @cache
 def _transform(augmentation: Augmentation) -> Callable[[Tensor], Tensor] | None:
     if not augmentation.policy and not augmentation.erasing:
-        return None
+        return augmentation.transform
     from torchvision.transforms import v2  # seconds to import, and most recipes do without
 
     policies = {"imagenet": v2.AutoAugment, "rand": v2.RandAugment, "trivial": v2.TrivialAugmentWide}
     steps = [v2.RandomErasing(augmentation.erasing, value=[124, 116, 104])]  # ImageNet's mean colour
     if augmentation.policy:
         steps.insert(0, policies[augmentation.policy](interpolation=v2.InterpolationMode.BILINEAR))
-    return v2.Compose(steps)
+    return v2.Compose([augmentation.transform, *steps] if augmentation.transform else steps)

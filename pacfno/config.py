@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pacfno.fronts import FRONTS, unused_options
-from pacfno.parts import PATTERN, is_part
+from pacfno.parts import is_part
 from pacfno.wavelets.filters import filter_bank
 
 Band = Literal["all", "low", "high"]
@@ -13,7 +13,15 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "area"]
 Mode = Literal["low", "average", "concat", "blur"]
 Kind = Literal["images", "voxels", "boxes"]
 Name = Annotated[str, Field(max_length=200)]
-Part = Annotated[Name, Field(pattern=PATTERN)]  # a user's own, as module:name
+
+
+def _names_a_part(name: str) -> str:
+    if not is_part(name):
+        raise ValueError(f"name your own code as module:name, such as my_parts:focal, not as {name!r}")
+    return name
+
+
+Part = Annotated[Name, AfterValidator(_names_a_part)]
 if TYPE_CHECKING:
     FrontName = str
 else:

@@ -7,13 +7,15 @@ import importlib
 import re
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from pacfno.errors import ModelError
 
-PATTERN = r"^\w+(\.\w+)*:\w+(\.\w+)*$"
+PATTERN = r"\w+(\.\w+)*:\w+(\.\w+)*"
 
 _imported: dict[str, Any] = {}  # the parts that this process was asked for
 
@@ -43,6 +45,28 @@ def import_part(name: str) -> Any:
         raise ModelError(f"{name} is a {type(part).__name__}; name a function or a class")
     _imported[name] = part
     return part
+
+
+def callable_part(name: str) -> Any:
+    """A loss or a transform. A class is instantiated, without arguments."""
+    part = import_part(name)
+    try:
+        return part() if isinstance(part, type) else part
+    except TypeError as error:
+        raise ModelError(f"cannot make {name} without arguments ({error}); name an instance of it") from None
+
+
+@dataclass(frozen=True)
+class NamedPart:
+    """Calls a part. Only the name is pickled, so loader processes can be given any part, even a lambda."""
+
+    name: str
+
+    def __call__(self, *arguments: Any) -> Any:
+        return _made(self.name)(*arguments)
+
+
+_made = cache(callable_part)
 
 
 def check_trusted(file: Path, names: Iterable[str]) -> None:

@@ -23,6 +23,7 @@ TINY = {
     "stage1.epochs": 1,
     "stage2.epochs": 2,
     "log_every": 1,
+    "curve_points": 0,
     "precision": "fp32",
 }
 

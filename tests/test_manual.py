@@ -81,7 +81,7 @@ def test_every_command_has_options_that_exist_and_fit(monkeypatch):
             import_module(COMMANDS[name].module).main(words)
         named, values = parsed.value.args
         if name == "train":
-            recipes.configure(named.recipe or "finetune", values)
+            recipes.configure("finetune" if named.recipe in (None, "mine.yaml") else named.recipe, values)
         elif name == "evaluate":
             keys.build(EvaluationConfig, values)
     assert len(commands) > 50

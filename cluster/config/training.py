@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from data_shards.options import SourceOptions
-from pacfno.config import ModelConfig, Section
+from pacfno.config import ModelConfig, Part, Section
 
 MIN_RESOLUTION = 4
 MAX_RESOLUTION, MAX_RESOLUTIONS, MAX_WORKERS, MAX_BATCH, MAX_EPOCHS = 4096, 32, 4096, 65_536, 100_000
@@ -96,6 +96,8 @@ class AugmentConfig(Section):
     """CutMix alpha. With mixup too, each step draws one of them."""
     label_smoothing: Fraction = 0
     """Label smoothing."""
+    transform: Part | None = None
+    """Your own transform of each training crop, as module:name; it takes and gives uint8 (3, h, w)."""
 
 
 class DegradeConfig(Section):
@@ -173,6 +175,12 @@ class Config(Section, SourceOptions):
     """Initialise a new head with zeros."""
     blend: Annotated[float, Field(ge=0, lt=1)] = 0
     """After the last step, move the weights this far back to the starting ones (WiSE-FT), unless the head is new."""
+    loss: Part | None = None
+    """Your own loss in place of cross-entropy, as module:name; it takes logits and targets."""
+    balance: bool | Literal["auto"] = False
+    """Logit adjustment, so that rare classes count as much as common ones: true, false, or auto from 5 to 1."""
+    group_by_aspect: bool = False
+    """Make a detector's batches of images with like aspect ratios, which need less padding."""
     precision: Precision = "auto"
     """Mixed precision; auto is the fastest type that the hardware has."""
     compile: bool = True
@@ -183,6 +191,16 @@ class Config(Section, SourceOptions):
     """Validate on this fraction of each training class (at most 50 images), and do not train on it."""
     validate_every: PositiveFloat | None = None
     """Epochs between validations. There is always one before training and after each stage."""
+    curve_points: Annotated[int, Field(ge=0, le=1000)] = 0
+    """Brief validations to spread over the run, for its curves, unless validate_every is set."""
+    keep_best: bool = False
+    """Keep the model of the step that does best on held-out training images, in place of the last."""
+    patience: PositiveInt | None = None
+    """Early stopping: keep the best, and end after this many validations without a better score."""
+    track: tuple[Literal["wandb", "mlflow"], ...] = ()
+    """Experiment trackers to log to, each set up by its own environment variables."""
+    trust_code: bool = False
+    """Let model.pretrained or the teacher import the backbone or front of your own that it names."""
     log_every: PositiveInt = 10
     """Logging interval, in steps."""
     retries: NonNegativeInt = 3
@@ -196,12 +214,17 @@ class Config(Section, SourceOptions):
     checkpoint: CheckpointConfig = CheckpointConfig()
     loader: LoaderConfig = LoaderConfig()
 
+    @property
+    def selects(self) -> bool:
+        """Whether the run chooses its best step."""
+        return self.keep_best or bool(self.patience)
+
 
 # Where and how a run is carried out, not what it trains. These may change when it is resumed.
 # The data is compared by its content, not by its path.
 OPERATIONAL = (
     "data", "unlabelled", "out", "workers", "device", "precision", "compile", "validate_every", "log_every", "retries",
-    "optimizer.accumulate", "checkpoint", "loader", *SourceOptions.model_fields,
+    "curve_points", "track", "trust_code", "optimizer.accumulate", "checkpoint", "loader", *SourceOptions.model_fields,
 )  # fmt: skip
 
 

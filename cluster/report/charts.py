@@ -7,7 +7,7 @@ import numpy as np
 
 from cluster.report.document import Figure, canvas, render, styled
 from cluster.report.tables import corruption_caption, enlargement_note, mean_over_severities, resolution_name
-from cluster.runs.results import NATIVE, Row, headline, headline_name
+from cluster.runs.results import NATIVE, Row, headline, headline_name, headline_row, is_clean
 
 
 @styled
@@ -67,6 +67,12 @@ def training_curves(metrics: list[dict[str, Any]], validations: list[dict[str, A
                 [line["step"] for line in own], [line[key] for line in own], ".-", markersize=3, label=f"stage {stage}"
             )
         axes.set(xlabel="step", title=label, ylim=(0, None))
+    validated = [
+        (own["step"], headline_row(filter(is_clean, own["rows"]))["metrics"].get("loss")) for own in validations
+    ]
+    if len(losses := [(step, loss) for step, loss in validated if loss is not None]) > 1:
+        panels[0].plot(*zip(*losses, strict=True), "o-", color="black", markersize=3, label="validation")
+        panels[0].set_ylim(0, max(panels[0].get_ylim()[1], 1.05 * max(loss for _, loss in losses[1:])))
     panels[0].legend()
     for axes in panels[3:]:
         colours: dict[Any, str] = {}
@@ -83,4 +89,8 @@ def training_curves(metrics: list[dict[str, Any]], validations: list[dict[str, A
         axes.set(xlabel="step", title=f"{headline_name(last)} (%) in validation")
         axes.legend()
     dotted = " Dotted lines are of degraded images." * any(row["corruption"] for row in validations[-1]["rows"])
-    return render("Training", f"The loss is the mean since the point before.{dotted}", figure)
+    return render(
+        "Training",
+        f"The training loss is the mean since the point before; validation's is on clean images.{dotted}",
+        figure,
+    )

@@ -22,6 +22,7 @@ REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 STUDY = "study.log"
 TRIALS = "trials"
+TRACKING = "tracking-id.txt"
 OUTPUTS = {CONFIG, METRICS, MODEL, RESULTS, RESULTS_CSV, PREDICTIONS, REPORT, STUDY, "best.yaml", "trials.csv"}
 
 

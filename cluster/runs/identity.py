@@ -54,7 +54,11 @@ class Identity:
 def training_identity(config: Config, shards: ShardSet, *weights: Weights | None, **more: Any) -> Identity:
     """A sweep has several `weights`."""
     values = keys.values_of(config) | {"native_sizes": bool(training_sizes(config, shards))}
+    if config.group_by_aspect and not getattr(shards.manifest.splits.get("train"), "sources", None):
+        values["group_by_aspect"] = False  # shards of formats 1 and 2 record no sizes
     deciding = {key: value for key, value in values.items() if not is_operational(key)}
+    if config.selects:  # these say among which steps it chooses
+        deciding |= {key: values[key] for key in ("validate_every", "curve_points")}
     if teacher := named_teacher(config):
         deciding["teacher"] = _weights_digest(teacher)
     digests = sorted({_weights_digest(own) for own in weights if own})

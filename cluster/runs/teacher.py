@@ -12,7 +12,7 @@ from pacfno.pretrained import Start, Weights
 def named_teacher(config: Config) -> Weights | None:
     if not config.teacher:
         return None
-    model = open_model(config.teacher)
+    model = open_model(config.teacher, config.trust_code)
     if model.config.kind != "images":
         raise RunError(f"the teacher {config.teacher} is a model for {model.config.kind}; give an image classifier")
     return Weights(dict(model.state_dict()), model.classes, model.config)

@@ -10,7 +10,7 @@ from cluster.config.yaml_files import read_yaml
 from cluster.errors import RunError
 from cluster.runs.folder import CONFIG, MODEL, RunFolder
 from cluster.runs.identity import stored_identity
-from cluster.runs.models import is_stored, local_copy
+from cluster.runs.models import is_stored, local_copy, split_hints
 from data_shards import storage
 from data_shards.errors import DataError
 from data_shards.manifest import ShardSet
@@ -26,7 +26,7 @@ class RunData(NamedTuple):
 def inherited_digests(config: Config) -> np.ndarray:
     """Of the images that the runs named by `model.pretrained` and `teacher` were trained on."""
     digests = np.empty(0, np.uint64)
-    teacher = config.teacher if config.teacher and is_stored(config.teacher) else None
+    teacher = split_hints(config.teacher)[0] if config.teacher and is_stored(config.teacher) else None
     for name in (config.model.pretrained, teacher):
         if isinstance(name, str):
             with local_copy(name) as path:

@@ -20,6 +20,7 @@ from cluster.tasks.accuracy import Accuracy
 from cluster.tasks.base import Input, Prediction, Task, csv_cells, prediction
 from cluster.tasks.camera import Camera
 from cluster.tasks.distillation import Distillation, divergence
+from cluster.tasks.label_loss import LabelLoss
 from data_shards import survey
 from data_shards.batches import Batch
 from data_shards.images import Picture
@@ -38,7 +39,7 @@ class Classification(Task):
     varies_in_size = True
 
     def __init__(self, model: Model, teacher: Model | None, config: Config, context: Context) -> None:
-        self.context, self.size, self.smoothing = context, model.size, config.augment.label_smoothing
+        self.context, self.size, self.label_loss = context, model.size, LabelLoss(config, context.device)
         kinds = ((v2.MixUp, config.augment.mixup), (v2.CutMix, config.augment.cutmix))
         mixers = [kind(alpha=alpha, num_classes=len(model.classes)) for kind, alpha in kinds if alpha]
         self.mix = v2.RandomChoice(mixers) if mixers else None
@@ -74,7 +75,7 @@ class Classification(Task):
         with torch.no_grad():  # first, since a distillation reads the model's latest features
             own_answer = self.model(clean) if self.self_weight else None
         logits = model(images).float()
-        loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing, ignore_index=NO_LABEL)
+        loss = self.label_loss(logits, targets)
         if own_answer is not None:
             loss = loss + self.self_weight * divergence(logits, own_answer)
         return loss + self.distillation.loss(logits, clean) if self.distillation else loss

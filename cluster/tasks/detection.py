@@ -28,7 +28,7 @@ SHOWN_SCORE = 0.5  # the least of a detection in a report
 
 class Detection(Task):
     kind = "boxes"
-    unsupported = IMAGE_OPTIONS
+    unsupported = (*IMAGE_OPTIONS, "loss", "balance")
     min_classes = 1
     fixed_shapes = False
     eval_batch_sizes: ClassVar[dict[str, int]] = {"cpu": 2, "cuda": 2}

@@ -10,6 +10,7 @@ from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
 from cluster.config import keys
+from cluster.runs import results
 
 EVENT_FILES = "events.out.tfevents.*.pacfno"  # the ending tells ours from those of other programs
 
@@ -20,6 +21,23 @@ class Logger(Protocol):
     def log(self, *lines: Line) -> None: ...
 
     def close(self) -> None: ...
+
+
+def scalars(line: Line) -> dict[str, float]:
+    """A line's numbers, under names like `top1/32`."""
+    flat = keys.flatten(line).items()
+    return {key.replace(".", "/"): value for key, value in flat if key != "step" and isinstance(value, (int, float))}
+
+
+def validation_curves(rows: list[results.Row]) -> Line:
+    """What a validation adds to its step's line."""
+    curves = {results.headline_key(rows[0]): {curve_name(row): results.headline(row) for row in rows}}
+    losses = {curve_name(row): row["metrics"]["loss"] for row in rows if "loss" in row["metrics"]}
+    return curves | ({"val_loss": losses} if losses else {})
+
+
+def curve_name(row: results.Row) -> str:
+    return "_".join(map(str, filter(None, (row["resolution"], row["corruption"]))))
 
 
 class JsonLinesLogger:
@@ -47,9 +65,8 @@ class TensorBoardLogger:
 
     def log(self, *lines: Line) -> None:
         for line in lines:
-            for key, value in keys.flatten(line).items():
-                if key != "step" and not isinstance(value, str):
-                    self._write(step=line["step"], summary=scalar(key.replace(".", "/"), value))
+            for key, value in scalars(line).items():
+                self._write(step=line["step"], summary=scalar(key, value))
         self.file.flush()
 
     def _write(self, **fields: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from cluster.distributed.context import Context
 from cluster.errors import RunError
 from cluster.runs.folder import RunFolder
 from cluster.runs.identity import Identity, choose_folder, training_identity, training_sizes
-from cluster.runs.models import is_stored
+from cluster.runs.models import absolute, resolved
 from cluster.runs.predictions import Spool
 from cluster.runs.teacher import choose_teacher, matches_features
 from cluster.runs.trained import inherited_digests
 from cluster.tasks import find_task
+from cluster.training.balance import with_balance
 from cluster.training.optimizer import peak_rates
+from cluster.training.own_parts import check_loss, check_transform
 from cluster.training.schedule import Stage, all_resolutions, fitted_size, native_resolutions, plan_stages
 from data_shards import storage
 from data_shards.leaks import VALIDATION_SHARE
@@ -28,6 +31,8 @@ from data_shards.sources.class_names import IMAGENET
 from pacfno.pretrained import Start, Weights, start_model
 
 MAX_VALIDATIONS = 10_000
+SELECTION_SHARE = 0.1  # of each class, for `keep_best`, unless `holdout` is set
+SELECTION_POINTS = 10  # the fewest steps among which it chooses, unless `validate_every` is set
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,14 @@ class TrainingPlan:
     inherited: np.ndarray  # the digests of what the starting weights and the teacher were trained on
     teacher: Weights | None
     validation_degrade: DegradeConfig  # with a probability of 0, validation is only clean
+    curve_at: frozenset[int] = frozenset()  # where, if not in `validate_at`, a brief validation adds to the curves
 
     @property
     def steps(self) -> int:
         return self.stages[-1].steps.stop
+
+    def validates(self, taken: int) -> bool:
+        return taken in self.validate_at or taken in self.curve_at
 
     @property
     def validation_split(self) -> str:
@@ -58,6 +67,11 @@ class TrainingPlan:
     def validation_source(self) -> str:
         """The stored split in which the validation samples lie."""
         return "train" if self.config.holdout else "val"
+
+
+def held_out_share(config: Config) -> float:
+    """Of each training class: what is not trained on."""
+    return config.holdout or SELECTION_SHARE * config.selects
 
 
 def model_name(config: Config) -> str:
@@ -70,15 +84,13 @@ def model_name(config: Config) -> str:
 def with_absolute_paths(config: Config) -> Config:
     """Workers, and later commands, start in other folders."""
     paths: dict[str, Any] = {} if config.data == "demo" else {"data": storage.absolute(config.data)}
-    if isinstance(config.model.pretrained, str):
-        paths["model.pretrained"] = storage.absolute(config.model.pretrained)
     if config.unlabelled:
         paths["unlabelled"] = storage.absolute(config.unlabelled)
-    if config.teacher and is_stored(config.teacher):
-        paths["teacher"] = storage.absolute(config.teacher)
+    if config.teacher:
+        paths["teacher"] = absolute(config.teacher)
     if config.classes not in (None, IMAGENET):
         paths["classes"] = storage.absolute(str(config.classes))
-    paths["model.sr"] = [storage.absolute(file) for file in config.model.sr]
+    paths |= keys.flatten({"model": resolved(config.model).model_dump(mode="json")})
     return keys.build(Config, keys.values_of(config) | paths)
 
 
@@ -88,6 +100,13 @@ def check_options(config: Config, kind: str) -> None:
     task.check(model_name(config), config.data, kind, keys.values_of(config))
     task.scorer(Context(), Spool())  # which may need an extra
     _check_batch(config)
+    if config.augment.transform:
+        check_transform(config.augment.transform)
+    if config.group_by_aspect and kind != "boxes":
+        raise RunError(f"group_by_aspect is for detectors, and {config.data} holds {kind}; leave it out")
+    for name in config.track:
+        if not find_spec(name):
+            raise RunError(f"--track {name} needs an extra; run `pip install 'pacfno[{name}]'`")
 
 
 def check_model(config: Config, weights: Weights | None) -> None:
@@ -116,6 +135,11 @@ def plan_training(
         note("No image fell to validation, so this run holds out a part of each class.")
         config = config.model_copy(update={"holdout": VALIDATION_SHARE})
     count = _training_count(config, shards)
+    config = with_balance(config, shards, note)
+    if config.loss:
+        check_loss(config, len(shards.classes))
+    if config.selects and config.holdout:
+        note("The best step is chosen on the images that validate, so their scores will be a little too good.")
     if count < config.batch_size:
         note(f"There are only {count} training images, so a batch is {count}, not {config.batch_size}.")
         config = config.model_copy(update={"batch_size": count})
@@ -151,6 +175,7 @@ def plan_training(
         inherited_digests(config),
         teacher,
         config.degrade,
+        _curve_steps(config, stages[-1].steps.stop),
     )
 
 
@@ -190,8 +215,9 @@ def _training_count(config: Config, shards: ShardSet) -> int:
         raise RunError(f"{config.data} has no train split, so it can only be evaluated; see `pacfno evaluate`")
     for split in ("train",) if config.holdout else ("train", "val"):
         shards.check_sizes(split)
-    held = int(hold_out(shards.index("train")["label"], config.holdout).sum()) if config.holdout else 0
-    if config.holdout and not held:
+    share = held_out_share(config)
+    held = int(hold_out(shards.index("train")["label"], share).sum()) if share else 0
+    if share and not held:
         raise RunError("every class has one training image, so none can be held out; add more")
     return shards.split("train").count - held
 
@@ -204,6 +230,11 @@ def _validation_steps(config: Config, stages: tuple[Stage, ...]) -> frozenset[in
     if len(regular) > MAX_VALIDATIONS:
         raise RunError(f"the run is over the limit of {MAX_VALIDATIONS:,} validations; raise validate_every")
     return frozenset({0, *regular, *(stage.steps.stop for stage in stages)})
+
+
+def _curve_steps(config: Config, steps: int) -> frozenset[int]:
+    points = 0 if config.validate_every else max(config.curve_points, SELECTION_POINTS * config.selects)
+    return frozenset(round(steps * point / (points + 1)) for point in range(1, points + 1)) - {0}
 
 
 def _check_batch(config: Config) -> None:

@@ -43,8 +43,9 @@ def write_report(plan: TrainingPlan, results: dict[str, Any], model: Model) -> s
             folded=True,
         ),
     ]
+    steps = results["validations"][-1]["step"]
     summary = (
-        f"Trained on {results['images_seen']:,} images in {plan.steps:,} steps, and measured on "
+        f"Trained on {results['images_seen']:,} images in {steps:,} steps, and measured on "
         f"{tables.data_caption(results)}."
     )
     write_page(plan.folder, name, summary, parts, [paragraph])

@@ -13,6 +13,7 @@ from cluster.runs.identity import began_on, choose_folder, leased, training_iden
 from cluster.runs.models import open_model, starting_weights
 from cluster.runs.results import Result, read_results
 from cluster.training import trainer
+from cluster.training.continuing import check_more_epochs
 from cluster.training.data import open_training_data
 from cluster.training.plan import (
     TrainingPlan,
@@ -22,6 +23,7 @@ from cluster.training.plan import (
     plan_training,
     with_absolute_paths,
 )
+from cluster.training.tracking import tracked
 from data_shards import copies
 from data_shards.joined import Joined
 from data_shards.manifest import MANIFEST, ShardSet
@@ -34,7 +36,7 @@ def train(config: Config, on_event: OnEvent) -> Result:
     config, note = with_absolute_paths(config), notes_to(on_event)
     check_options(config, data_kind(config.data))
     local_placement(config.workers, config.device, config.batch_size)
-    weights = starting_weights(config.model)
+    weights = starting_weights(config.model, config.trust_code)
     check_model(config, weights)
 
     def was_used(shards: ShardSet) -> bool:
@@ -43,15 +45,17 @@ def train(config: Config, on_event: OnEvent) -> Result:
 
     shards = open_training_data(config, note, progress=on_event is not ignore, was_used=was_used)
     plan = plan_training(config, shards, weights, note)
+    check_more_epochs(plan, note)
     with leased(plan.folder, plan.identity, note) as folder, copies.held(shards, folder / IDENTITY):
         plan = replace(plan, folder=folder)
-        if is_finished(plan, on_event):
-            note("This run is finished, so there is nothing to train.")
-        else:
-            lengths = " and ".join(f"{len(stage.steps):,} of stage {stage.number}" for stage in plan.stages)
-            note(f"{model_name(config)}: steps of {plan.config.batch_size} images, {lengths}, in {folder.location}")
-            on_event({"kind": "plan", "steps": plan.steps})
-            launch(training_job(plan), config.workers, config.device, plan.config.batch_size, on_event)
+        with tracked(plan, on_event) as on_run_event:
+            if is_finished(plan, on_event):
+                note("This run is finished, so there is nothing to train.")
+            else:
+                lengths = " and ".join(f"{len(stage.steps):,} of stage {stage.number}" for stage in plan.stages)
+                note(f"{model_name(config)}: steps of {plan.config.batch_size} images, {lengths}, in {folder.location}")
+                on_event({"kind": "plan", "steps": plan.steps})
+                launch(training_job(plan), config.workers, config.device, plan.config.batch_size, on_run_event)
         summary = read_results(folder)
         on_event({"kind": "table", "table": training_table(summary)})
         if not folder.has(REPORT):

@@ -16,12 +16,15 @@ from cluster.runs import results
 from cluster.runs.folder import CONFIG, MODEL, PREDICTIONS, REPORT, RESULTS, RESULTS_CSV
 from cluster.runs.trained import training_digests
 from cluster.tasks import find_task
+from cluster.tasks.classification import Classification
 from cluster.training import checkpoint
+from cluster.training.balance import class_counts
 from cluster.training.learner import Learner
-from cluster.training.loggers import Line
+from cluster.training.loggers import Line, validation_curves
 from cluster.training.meter import Meter
-from cluster.training.plan import TrainingPlan
+from cluster.training.plan import TrainingPlan, held_out_share
 from cluster.training.schedule import Stage
+from cluster.training.selection import Selection
 from cluster.training.validation import Validation
 from cluster.training.writer import RunWriter
 from data_shards.loader import ShardLoader
@@ -29,6 +32,8 @@ from data_shards.pool import LoaderPool
 from data_shards.streams import Batches
 from data_shards.views import Augmentation
 from pacfno import saving
+from pacfno.model import Model
+from pacfno.parts import NamedPart
 from pacfno.preprocessing import after_training
 from pacfno.pretrained import original_model, start_model
 
@@ -58,6 +63,9 @@ class Trainer:
         if find_task(config.model).varies_in_size:
             self.start.model.preprocessing = after_training(augment.smallest_crop)
         self.learner = Learner(self.start.model, self.start.new_head, config, context, teacher)
+        if config.balance and isinstance(self.learner.task, Classification):
+            self.learner.task.label_loss.adjust_logits(class_counts(plan.shards))
+        transform = NamedPart(augment.transform) if augment.transform else None
         self.pool = LoaderPool(context.loader_processes(config.loader.processes))
         loader = partial(
             ShardLoader,
@@ -67,17 +75,27 @@ class Trainer:
             rank=context.rank,
             world_size=context.world_size,
             workers=self.pool,
-            augmentation=Augmentation(augment.smallest_crop, augment.flip, augment.policy, augment.erasing),
-            holdout=config.holdout,
+            augmentation=Augmentation(augment.smallest_crop, augment.flip, augment.policy, augment.erasing, transform),
+            holdout=held_out_share(config),
+            group_by_aspect=config.group_by_aspect,
             cache_bytes=int(config.loader.cache_gb * 1e9),
             device=context.device if context.on_gpu else None,
         )
         sides = sorted({*plan.resolutions, *self.learner.task.needs(self.start.model.size)})
         self.train_loader = loader("train", config.batch_size, resolutions=sides)
-        self.validation = Validation(plan, self.learner.result, context, loader)
+        self.validation = Validation(plan, self.learner.result, context, loader, plan.validation_split)
+        self.selection: Selection | None = None
+        if config.selects:
+            held_out = Validation(plan, self.learner.result, context, loader, "holdout")
+            self.selection = Selection(held_out, config.patience, plan.stages[-1].steps, bool(config.balance))
         self.validations: list[Line] = []
         self.writer: RunWriter | None = None
         self.saved_at = time.monotonic()
+
+    @property
+    def end(self) -> int:
+        """The plan's last step, unless the run has stopped early."""
+        return self.selection.end if self.selection else self.plan.steps
 
     def run(self) -> None:
         step = self.resume()
@@ -85,7 +103,7 @@ class Trainer:
             self.config.precision, step=step, compiled=self.learner.compiled, batch_size=self.config.batch_size
         )
         # A run that was stopped while it validated has saved its step, and still owes the scores.
-        owed = step in self.plan.validate_at and step not in (own["step"] for own in self.validations)
+        owed = self.plan.validates(step) and step not in (own["step"] for own in self.validations)
         last_line = self.open_writer(step, reopen_last=owed and step > 0)
         try:
             if step == 0:
@@ -95,7 +113,7 @@ class Trainer:
             for stage in self.plan.stages:
                 if step <= stage.steps.start:
                     self.learner.begin(stage)
-                self.train_steps(stage, range(max(step, stage.steps.start), stage.steps.stop))
+                self.train_steps(stage, range(max(step, stage.steps.start), min(stage.steps.stop, self.end)))
         except BaseException as error:
             if self.writer:
                 self.writer.close(wait=isinstance(error, Exception))  # a second Ctrl-C waits for nothing
@@ -116,6 +134,8 @@ class Trainer:
             stage = next(stage for stage in self.plan.stages if stage.number == latest.stage)
             self.learner.restore(latest.state, stage)
             self.validations = latest.validations
+            if self.selection:
+                self.selection.restore(latest.state)
         return step
 
     def open_writer(self, step: int, reopen_last: bool) -> Line:
@@ -124,7 +144,7 @@ class Trainer:
             return {}
         folder = self.plan.folder
         folder.remove(REPORT, RESULTS, RESULTS_CSV)  # those of an earlier end, whose model is gone
-        if step < self.plan.steps:
+        if step < self.end:
             folder.remove(PREDICTIONS)
         # Without `out`, so that using the file as a recipe makes a run of its own.
         folder.write(CONFIG, keys.to_yaml(self.plan.requested, without={"out"}))
@@ -152,7 +172,8 @@ class Trainer:
                 data_seconds = time.perf_counter() - asked
                 vote = context.any(lambda: [context.stop_requested(), self.checkpoint_overdue()])
                 meter.add(step, batch, self.learner.step(step, batch, stage.resolution(step)), data_seconds)
-                if self.initial and step + 1 == self.plan.steps:  # part of the step, so a resume cannot repeat it
+                # Part of the step, so a resume cannot repeat it.
+                if self.initial and step + 1 == self.plan.steps and not self.selection:
                     self.learner.blend(self.initial, config.blend)
                 if pending:
                     self.log(self.checked(pending, stage))
@@ -164,7 +185,9 @@ class Trainer:
                 pending = meter.close(step=taken, stage=stage.number, epoch=epoch, lr=self.learning_rate())
                 if save:
                     self.validate_and_save(taken, stage, self.checked(pending, stage, weights=True))
-                    if stop and taken < self.plan.steps:
+                    if taken == self.end:
+                        return
+                    if stop:
                         raise Stopped
                     pending = None
                 meter = Meter(context, config.batch_size)
@@ -192,7 +215,7 @@ class Trainer:
     def checkpoint_due(self, taken: int, stage: Stage) -> bool:
         epoch, every = self.train_loader.steps, self.config.checkpoint.every_steps
         at_epoch_end = taken % (epoch * math.ceil(MIN_CHECKPOINT_STEPS / epoch)) == 0
-        scheduled = taken == stage.steps.stop or taken in self.plan.validate_at
+        scheduled = taken == stage.steps.stop or self.plan.validates(taken)
         return at_epoch_end or scheduled or bool(every and taken % every == 0)
 
     def checked(self, pending: Callable[[], Line], stage: Stage, weights: bool = False) -> Line:
@@ -208,31 +231,52 @@ class Trainer:
     def log(self, line: Line) -> None:
         if self.writer and "step" in line:
             self.writer.log(line)
+            if self.config.track:
+                self.context.send("metrics", line=line)
 
     def validate_and_save(self, taken: int, stage: Stage, line: Line) -> None:
-        stopped = taken in self.plan.validate_at
-        if taken in self.plan.validate_at:
+        stopped = self.plan.validates(taken)
+        if self.plan.validates(taken):
             with suppress(Stopped):  # the step is saved all the same
                 self.learner.measure_front_statistics(self.recent_inputs(stage, taken))
-                rows = self.validate(taken, f"after stage {stage.number}" if taken == stage.steps.stop else None)
-                line[results.headline_key(rows[0])] = {_curve_name(row): results.headline(row) for row in rows}
+                milestone = f"after stage {stage.number}" if taken == stage.steps.stop else None
+                if self.selection:
+                    milestone = self.select(self.selection, taken, stage) or milestone
+                line |= validation_curves(self.validate(taken, milestone))
                 self.learner.train_mode()
                 stopped = False
         self.log(line)
         if self.writer:
-            state = checkpoint.snapshot(self.learner.state())
+            state = checkpoint.snapshot(self.learner.state()) | (self.selection.state() if self.selection else {})
             saved = checkpoint.Checkpoint(taken, stage.number, state, list(self.validations))
             self.writer.save(saved, self.config.checkpoint.keep)
         self.saved_at = time.monotonic()
         if stopped:
             raise Stopped
 
-    def validate(self, taken: int, milestone: str | None) -> list[results.Row]:
-        """The metrics at every resolution. Ranks' counts differ, so the model runs without DDP."""
+    def select(self, selection: Selection, taken: int, stage: Stage) -> str | None:
+        """Score this step. At the end, go back to the best one and name it. A resume may safely repeat either."""
+        selection.score(taken, self.evaluated_model())
+        if taken < self.end:
+            return None
+        self.learner.result.load_state_dict(selection.weights)
+        if self.initial:
+            self.learner.blend(self.initial, self.config.blend)
+            self.learner.measure_front_statistics(self.recent_inputs(stage, taken))
+        stopping = f"Stopping early, at step {taken}. " * (taken < self.plan.steps)
+        self.context.send("note", text=f"{stopping}Step {selection.best_step} did best on the held-out images.")
+        return f"best, from step {selection.best_step}"
+
+    def evaluated_model(self) -> Model:
+        """Ranks' counts of images differ, so it runs without DDP."""
         model = self.learner.result.eval()
         self.context.send("validating")
         self.context.broadcast_buffers(model)
-        scored = self.validation.run(model, final=taken == self.plan.steps)
+        return model
+
+    def validate(self, taken: int, milestone: str | None) -> list[results.Row]:
+        final = taken == self.end
+        scored = self.validation.run(self.evaluated_model(), final, brief=not (final or taken in self.plan.validate_at))
         self.validations.append({"step": taken, "milestone": milestone, **scored})
         self.context.send("validation", step=taken, milestone=milestone, rows=scored["rows"])
         return self.validations[-1]["rows"]
@@ -242,17 +286,13 @@ class Trainer:
         plan = self.plan
         summary = {
             "data": self.validation.data,
-            "images_seen": plan.steps * self.config.batch_size,
+            "images_seen": self.end * self.config.batch_size,
             "rows": self.validations[-1]["rows"],
             "analysis": self.validations[-1].pop("analysis", {}),
             "validations": self.validations,
         }
-        results.write_results(plan.folder, summary)
+        results.write_results(plan.folder, summary | (self.selection.summary() if self.selection else {}))
         model = self.learner.result
         model.white_level = plan.shards.manifest.options.get("white_level")
         model.trained_on = training_digests(plan.shards, self.config.holdout, plan.inherited)
         plan.folder.write(MODEL, saving.to_bytes(model))
-
-
-def _curve_name(row: results.Row) -> str:
-    return "_".join(map(str, filter(None, (row["resolution"], row["corruption"]))))

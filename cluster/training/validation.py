@@ -23,7 +23,9 @@ from pacfno.model import Model, map_by_shape
 
 
 class Validation:
-    def __init__(self, plan: TrainingPlan, model: Model, context: Context, loader: Callable[..., ShardLoader]) -> None:
+    def __init__(
+        self, plan: TrainingPlan, model: Model, context: Context, loader: Callable[..., ShardLoader], split: str
+    ) -> None:
         self.plan, self.context, self.task, config = plan, context, find_task(model.config), plan.config
         self.views: dict[int | str, Resolution] = {r: r for r in plan.resolutions}
         if self.task.varies_in_size:
@@ -32,17 +34,19 @@ class Validation:
         degrade = plan.validation_degrade
         self.camera = Camera(degrade.always(), 0) if degrade.probability else None
         batch_size = math.ceil(config.batch_size / config.optimizer.accumulate)
-        self.loader = loader(plan.validation_split, batch_size, resolutions=list(self.views.values()))
+        self.loader = loader(split, batch_size, resolutions=list(self.views.values()))
         self.data = results.describe_data(plan.shards, config.data, plan.validation_split, plan.validation_source)
 
-    def run(self, model: Model, final: bool) -> dict[str, Any]:
-        """The `rows` and, from rank 0's final one, the `analysis`."""
+    def run(self, model: Model, final: bool = False, brief: bool = False) -> dict[str, Any]:
+        """The `rows` and, from rank 0's final one, the `analysis`. A `brief` one has only the headline row."""
         plan, rows = self.plan, []
         with Spool() as spool, closing(PredictionLog(plan.shards.classes)) as log:
             corruptions = (None, results.DEGRADED) if self.camera else (None,)
-            scorers = {(own, r): self.task.scorer(self.context, spool) for own in corruptions for r in self.views}
+            headline = (None, list(self.views)[-1])
+            conditions = [headline] if brief else [(own, r) for own in corruptions for r in self.views]
+            scorers = {condition: self.task.scorer(self.context, spool) for condition in conditions}
             self._feed(model, scorers, final)
-            recorder, headline = Recorder(log, plan.shards.classes), (None, list(self.views)[-1])
+            recorder = Recorder(log, plan.shards.classes)
             for (corruption, resolution), scorer in scorers.items():
                 score = scorer.score()
                 rows.append(results.make_row(model_name(plan.config), resolution, score, corruption))
