@@ -13,7 +13,7 @@ from cluster.tasks import TASKS
 from pacfno import COMMANDS
 from tests.making import put, tiny_run
 from tests.processes import ROOT
-from tune.space import build_distributions, read_ranges
+from tune.space import build_distributions, read_space
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -91,7 +91,7 @@ def test_yaml_examples(tmp_path):
     (recipe,), (space,) = blocks("training.md", "yaml"), blocks("sweeps.md", "yaml")
     config = recipes.configure(str(put(tmp_path / "r.yaml", recipe)), {})
     assert config.stage2.epochs == 20
-    assert len(build_distributions(read_ranges(str(put(tmp_path / "s.yaml", space))), config)) == 4
+    assert len(build_distributions(read_space(str(put(tmp_path / "s.yaml", space)))[0], config)) == 4
 
 
 def test_links_lead_somewhere():

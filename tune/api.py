@@ -17,21 +17,22 @@ class SweepResult:
     folder: str
     best: dict[str, Any]  # one of `trials`
     trials: list[dict[str, Any]] = field(repr=False)  # `number`, `status`, `objective`, `values`, and more
+    comparison: dict[str, Any] | None = field(default=None, repr=False)  # of the best with the recipe, on validation
 
     def __fspath__(self) -> str:
         return self.folder
 
 
 def sweep(recipe: str | os.PathLike[str] | None = None, *, verbose: bool = False, **options: Any) -> SweepResult:
-    """Search for a better configuration. It takes `space`, `trials`, `minutes`, and the options of `pacfno.train`.
+    """Search for a better configuration. It takes the options of `pacfno sweep`, such as `space` and `trials`.
 
     >>> pacfno.sweep(data="photos", trials=12).best["values"]
     """
     values = keys.from_keywords(options, SweepConfig, Config)
-    budget = keys.build(SweepConfig, {key: values.pop(key) for key in SweepConfig.model_fields if key in values})
+    own = keys.build(SweepConfig, {key: values.pop(key) for key in SweepConfig.model_fields if key in values})
     config = recipes.configure(os.fspath(recipe) if recipe else None, values)
     from tune.sweeping import sweep
 
     with progress(verbose) as on_event:
-        folder, best, ended = sweep(config, budget, on_event)
-    return SweepResult(folder.location, best._asdict(), [outcome._asdict() for outcome in ended])
+        folder, best, ended, comparison = sweep(config, own, on_event)
+    return SweepResult(folder.location, best._asdict(), [outcome._asdict() for outcome in ended], comparison)

@@ -13,13 +13,20 @@ from cluster.config.training import Config
 from cluster.config.yaml_files import read_yaml
 from cluster.errors import RunError
 from data_shards import storage
-from pacfno.fronts import FRONTS, unused_options
+from pacfno.fronts import find_front, unused_options
+from pacfno.parts import import_part, is_part
+from tune.config import CostConfig
 
 WAVELETS = [None, "haar", "ch2.2", "ch3.3", "ch4.4", "ch5.5", "db2", "db3", "db4"]
-FIXED = ("data", "out", "workers", "holdout", "model.sr", "model.detector", "model.task")  # shared by all trials
+# All trials share these.
+FIXED = ("data", "unlabelled", "out", "workers", "holdout", "model.sr", "model.detector", "model.task")
 WEIGHT_KEYS = ("model.backbone", "model.pretrained", "model.size")  # their weights are fetched in advance
 # Whether other keys matter depends on these, so they are drawn first.
-DECIDING = ("model.front", "stage1.epochs", "stage2.epochs", "stage1.backbone_lr", "stage2.backbone_lr")
+DECIDING = (
+    "model.front", "stage1.epochs", "stage2.epochs", "stage1.backbone_lr", "stage2.backbone_lr", "degrade.probability",
+)  # fmt: skip
+RATE_SPAN = 10  # the default space has learning rates from the recipe's over this to the recipe's times this
+SMALLEST_CROP, MOST_STRENGTH = 0.2, 4
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,16 @@ class Space:
     distributions: dict[str, BaseDistribution]
     base: dict[str, Any]  # the recipe's values
     new_head: bool = True
+    is_default: bool = False
 
     def choices(self, key: str) -> list[Any]:
         found = self.distributions.get(key)
         return [self.base[key], *found.choices] if isinstance(found, CategoricalDistribution) else [self.base[key]]
+
+    def import_parts(self) -> None:
+        """The user's own code that any trial is built from."""
+        for name in filter(is_part, [*self.choices("model.backbone"), *self.choices("model.front")]):
+            import_part(name)
 
     def first(self) -> dict[str, Any]:
         """The recipe's own values, as far as they matter."""
@@ -47,6 +60,14 @@ class Space:
         held = {key: _plain(value) for key, value in values.items()}
         return {key: value for key, value in held.items() if _contains(self.distributions[key], value)}
 
+    def clipped(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """With each number brought into its range."""
+        ranges = {key: own for key, own in self.distributions.items() if isinstance(own, FloatDistribution)}
+        return {
+            key: min(max(value, ranges[key].low), ranges[key].high) if key in ranges else value
+            for key, value in values.items()
+        }
+
     def draw(self, trial: optuna.Trial, only: Mapping[str, Any] | None = None) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key in sorted(
@@ -59,10 +80,12 @@ class Space:
 
     def matters(self, key: str, values: Mapping[str, Any]) -> bool:
         section, _, name = key.partition(".")
-        front = FRONTS[values["model.front"]]
+        front = find_front(values["model.front"])
         if section in ("stage1", "stage2") and name != "epochs":
             uses_lr = front.trainable or self.new_head or values[f"{section}.backbone_lr"] is None
             return bool(values[f"{section}.epochs"]) and (name != "lr" or uses_lr)
+        if section == "degrade" and name != "probability":
+            return bool(values["degrade.probability"])
         if section == "model":
             return name not in unused_options(values["model.front"])
         return {"optimizer.front_lr_scale": front.trainable, "optimizer.spectral_lr_scale": front.spectral}.get(
@@ -74,7 +97,7 @@ class Space:
 
 
 def default_ranges(config: Config, convertible: bool) -> dict[str, Any]:
-    """n, m, the wavelet, and the learning rates from a tenth of the recipe's to ten times."""
+    """n, m, the wavelet, the learning rates, and the augmentation that depends on what the pictures show."""
     ranges: dict[str, Any] = {"model.stages": [1, 2, 4], "model.branches": [1, 2, 4]}
     if convertible:
         ranges["model.wavelet"] = WAVELETS
@@ -85,23 +108,32 @@ def default_ranges(config: Config, convertible: bool) -> dict[str, Any]:
         ("stage2.backbone_lr", backbone_lr),
     ):
         if rate:  # a frozen backbone stays so
-            ranges[key] = {"low": rate / 10, "high": rate * 10, "log": True}
+            ranges[key] = {"low": rate / RATE_SPAN, "high": rate * RATE_SPAN, "log": True}
+    ranges["augment.flip"] = [True, False]
+    if config.model.kind == "images":
+        ranges["augment.smallest_crop"] = {"low": min(config.augment.smallest_crop, SMALLEST_CROP), "high": 1}
+        strength = config.degrade.strength
+        ranges["degrade.strength"] = {"low": strength / 3, "high": min(2 * strength, MOST_STRENGTH), "log": True}
     return ranges
 
 
-def read_ranges(file: str) -> dict[str, Any]:
-    """`key: [a, b]` for choices, and `key: {low: a, high: b, log: true}` for a range."""
+def read_space(file: str) -> tuple[dict[str, Any], CostConfig | None]:
+    """`key: [a, b]` for choices, `key: {low: a, high: b, log: true}` for a range, and perhaps a `cost`."""
     ranges: dict[str, Any] = {}
+    cost: dict[str, Any] = {}
     for path, value in keys.flatten(read_yaml(storage.absolute(file))).items():
         key, _, bound = path.rpartition(".")
-        if key in dict(keys.fields(Config)):
+        if "cost" in (key, path):
+            cost[bound if key else "measure"] = value
+        elif key in dict(keys.fields(Config)):
             ranges.setdefault(key, {})[bound] = value
         else:
             ranges[path] = value
     keys.check_names(Config, ranges, f" in {file}")
     if not ranges:
         raise RunError(f"{file} searches nothing; give each key a list of choices, or low and high")
-    return ranges
+    keys.check_names(CostConfig, cost, f" under cost in {file}")
+    return ranges, keys.build(CostConfig, cost) if cost else None
 
 
 def build_distributions(ranges: Mapping[str, Any], config: Config) -> dict[str, BaseDistribution]:

@@ -25,6 +25,14 @@ class Outcome(NamedTuple):
     progress: float  # the fraction of its steps that it took
     seconds: float
     cause: str
+    score: float | None = None  # the objective before cost is weighed
+    accuracy: float | None = None  # top-1 or AP, in the objective's rows
+    cost: float | None = None
+    start: str | None = None  # the recovered backbone that it began from, in the sweep's folder
+
+    @property
+    def is_complete(self) -> bool:
+        return self.status == "complete"
 
 
 class Journal(BaseJournalBackend):
@@ -69,6 +77,7 @@ def outcomes(study: optuna.Study) -> list[Outcome]:
             trial.user_attrs.get("progress", 0.0),
             trial.user_attrs.get("seconds", 0.0),
             trial.user_attrs.get("cause", ""),
+            *map(trial.user_attrs.get, ("score", "accuracy", "cost", "start")),
         )
         for trial in study.get_trials(deepcopy=False, states=tuple(STATUS))
     ]

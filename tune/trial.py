@@ -1,66 +1,43 @@
-"""One trial: a Ray Train run of the one loop, which reports to Tune at each rung."""
+"""One trial: a run of the one loop on Ray Train workers, with a result for Tune at each rung."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from statistics import fmean
+from functools import partial
 from typing import Any
-
-from ray import tune
 
 from cluster.config import keys
 from cluster.config.training import Config
+from cluster.distributed.job import Job
 from cluster.distributed.placement import Placement
-from cluster.distributed.ray.attempt import run_on_ray
-from cluster.distributed.ray.mailbox import watch_stop_flag
+from cluster.distributed.ray.group import WorkerGroup
 from cluster.errors import Stopped
-from cluster.events import Event, ignore
+from cluster.events import Event, OnEvent, ignore
 from cluster.runs import results
 from cluster.runs.folder import TRIALS, RunFolder
 from cluster.runs.identity import claim
+from cluster.runs.models import starting_weights
 from cluster.training.plan import TrainingPlan, check_model, check_options, plan_training
 from cluster.training.run import is_finished, training_job
-from data_shards.manifest import ShardSet
-from pacfno.pretrained import Weights
-from tune.space import WEIGHT_KEYS
+from tune import cost, recovery
+from tune.design import Design
+from tune.pruning import LAST_RUNG, PRUNING_RUNGS
 
-# A rung counts quarters of the last stage. Trials are compared after one and after two.
-PRUNING_RUNGS = (1, 2)
-LAST_RUNG = 4
-
-WeightsByKeys = dict[tuple[Any, ...], Weights | None]  # by the values of WEIGHT_KEYS
+Report = Callable[[dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
 class Shared:
     """What all trials have in common, made once."""
 
-    config: Config
-    shards: ShardSet
+    design: Design
     folder: RunFolder
-    weights: WeightsByKeys
-    resolutions: tuple[int, ...]  # of the objective, whichever a trial trains at
     placement: Placement
     private: bool
-    mailbox: Any  # the sweep's, for notes and the stop flag
 
 
 def trial_folder(sweep: RunFolder, number: int) -> RunFolder:
     return sweep.subfolder(f"{TRIALS}/{number:03d}")
-
-
-def run_trial(proposal: dict[str, Any], shared: Shared) -> None:
-    """A failure is reported, not raised, so that it has a cause and the sweep goes on."""
-    final: dict[str, Any]
-    try:
-        plan = _plan(proposal, shared)
-        if not is_finished(plan, ignore):
-            _train(plan, shared)
-        final = {"rung": LAST_RUNG, "objective": _objective(results.read_results(plan.folder)["rows"]), "progress": 1.0}
-    except Stopped:
-        final = {"stopped": True}
-    except Exception as error:
-        final = {"cause": str(error).strip().partition("\n")[0] or type(error).__name__}
-    tune.report(final | {"done": True})
 
 
 def rungs(plan: TrainingPlan, recipe: Config) -> dict[int, int]:
@@ -72,38 +49,71 @@ def rungs(plan: TrainingPlan, recipe: Config) -> dict[int, int]:
     return {taken: rung for taken, rung in steps.items() if taken < plan.steps}
 
 
-def _plan(proposal: dict[str, Any], shared: Shared) -> TrainingPlan:
-    values, folder = keys.values_of(shared.config) | proposal["values"], trial_folder(shared.folder, proposal["number"])
-    config = keys.build(Config, values | {"out": folder.location})
-    weights = shared.weights[tuple(values[key] for key in WEIGHT_KEYS)]
-    check_options(config, shared.shards.kind)
-    check_model(config, weights)
-    plan = plan_training(config, shared.shards, weights, lambda note: None)
-    claim(folder, plan.identity)
-    validate_at = frozenset([*rungs(plan, shared.config), plan.steps])
-    return replace(plan, folder=folder, resolutions=shared.resolutions, validate_at=validate_at)
+class TrialRunner:
+    """`on_event` reaches the user. `scratch` is a folder that all of a sweep's runners see."""
 
+    def __init__(self, shared: Shared, on_event: OnEvent, scratch: str) -> None:
+        self.design, self.folder, self.on_event, self.scratch = shared.design, shared.folder, on_event, scratch
+        self.group = WorkerGroup(shared.placement, shared.private)
 
-def _train(plan: TrainingPlan, shared: Shared) -> None:
-    at = rungs(plan, shared.config)
+    def run(self, number: int, values: dict[str, Any], report: Report, stop: Callable[[], bool]) -> None:
+        """A failure is reported, not raised, so that it has a cause and the sweep goes on."""
+        self.report, self.stop, self.has_begun = report, stop, False
+        try:
+            final = self._train(number, values)
+        except Stopped:
+            final = {"stopped": True}
+        except Exception as error:
+            final = {"cause": str(error).strip().partition("\n")[0] or type(error).__name__}
+        report(final | {"done": True})
 
-    def on_event(event: Event) -> None:
-        if event["kind"] == "note":
-            shared.mailbox.put.remote(event)
-        elif event["kind"] == "validation" and event["step"] in at:
-            # With no stage 2, only accuracy at the full size says how training is going.
-            rows = _numbered(event["rows"])[0 if plan.stages[-1].number == 2 else -1 :]
-            # If the trial is pruned, this raises SystemExit, which frees its workers.
-            tune.report(
-                {"rung": at[event["step"]], "objective": _objective(rows), "progress": event["step"] / plan.steps}
-            )
+    def _train(self, number: int, values: dict[str, Any]) -> dict[str, Any]:
+        objective, (plan, facts) = self.design.objective, self._plan(number, values)
+        at, relative_cost = rungs(plan, self.design.config), 1.0
+        if objective.cost:
+            measured: list[Event] = []
+            self._launch(cost.job(plan, self.design.plan, objective.cost.measure), measured.append)
+            facts["cost"], relative_cost = measured[-1]["cost"], measured[-1]["relative"]
+        # With no stage 2, only accuracy at the full size says how training is going.
+        early = objective if plan.stages[-1].number == 2 else replace(objective, resolutions=objective.resolutions[-1:])
 
-    run_on_ray(training_job(plan), shared.placement, shared.private, on_event, watch_stop_flag(shared.mailbox))
+        def on_event(event: Event) -> None:
+            if event["kind"] == "validation" and event["step"] in at:
+                place = {"rung": at[event["step"]], "progress": event["step"] / plan.steps}
+                self.report(facts | place | early.result(event["rows"], relative_cost))
 
+        if not is_finished(plan, ignore):
+            self._launch(training_job(plan), on_event)
+        rows = results.read_results(plan.folder)["rows"]
+        return facts | {"rung": LAST_RUNG, "progress": 1.0} | objective.result(rows, relative_cost)
 
-def _objective(rows: list[results.Row]) -> float:
-    return fmean(results.headline(row) for row in _numbered(rows))
+    def _plan(self, number: int, values: dict[str, Any]) -> tuple[TrainingPlan, dict[str, Any]]:
+        """Also gives what the study records of it."""
+        design, folder, facts = self.design, trial_folder(self.folder, number), {}
+        values = keys.values_of(design.config) | values | {"out": folder.location}
+        config, weights = keys.build(Config, values), design.weights_for(values)
+        check_options(config, design.plan.shards.kind)
+        check_model(config, weights)
+        if number and design.recovers and weights and recovery.applies(config.model, weights):
+            launch = partial(self._launch, on_event=ignore)
+            facts["start"] = recovery.recovered(design, values, self.folder, launch, self.stop, self.scratch)
+            config = keys.build(Config, values | {"model.pretrained": self.folder / facts["start"]})
+            weights = starting_weights(config.model)
+        plan = plan_training(config, design.plan.shards, weights, lambda note: None)
+        claim(folder, plan.identity)
+        validate_at = frozenset([*rungs(plan, design.config), plan.steps])
+        return replace(design.scored_alike(plan), folder=folder, validate_at=validate_at), facts
 
+    def _launch(self, job: Job, on_event: OnEvent) -> None:
+        def relay(event: Event) -> None:
+            if event["kind"] == "note":
+                self.on_event(event)
+            elif event["kind"] == "waiting":
+                self.report({"waiting": True, "displaced": self.has_begun})
+            elif event["kind"] == "placed":
+                self.report({"waiting": False})
+            else:
+                self.has_begun = True
+                on_event(event)
 
-def _numbered(rows: list[results.Row]) -> list[results.Row]:
-    return [row for row in rows if row["resolution"] != results.NATIVE]
+        self.group.run(job, relay, self.stop)

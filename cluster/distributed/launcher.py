@@ -1,6 +1,7 @@
 """Runs a job in this process if it has one worker on this machine, and otherwise on Ray Train."""
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -30,11 +31,13 @@ def launch(job: Job, workers: Workers, device: Device, limit: int, on_event: OnE
     with graceful_stop(notes_to(on_event)) as stop:
         if local and local.most == 1:
             return with_retries(partial(_run_here, job, local, stop), job.retries, on_event, stop)
-        from cluster.distributed.ray.attempt import run_on_ray
         from cluster.distributed.ray.connection import connect
+        from cluster.distributed.ray.group import WorkerGroup
 
         with connect() as capacity:
-            run_on_ray(job, place(capacity, workers, limit, device=device), capacity.private, on_event, stop)
+            placement = place(capacity, workers, limit, device=device)
+            with closing(WorkerGroup(placement, capacity.private)) as group:
+                group.run(job, on_event, stop)
 
 
 def _run_here(job: Job, placement: Placement, stop: Callable[[], bool], on_event: OnEvent) -> None:

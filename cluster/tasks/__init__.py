@@ -6,6 +6,7 @@ from cluster.errors import RunError
 from cluster.tasks.base import Task
 from cluster.tasks.classification import Classification
 from cluster.tasks.detection import Detection
+from cluster.tasks.recovery import Recovery
 from cluster.tasks.voxels import VoxelClassification
 from pacfno.config import ModelConfig
 from pacfno.errors import suggestion
@@ -16,6 +17,7 @@ TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "voxel_classification": VoxelClassification,
     "detection": Detection,
+    "recovery": Recovery,
 }
 
 

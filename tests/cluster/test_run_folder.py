@@ -60,7 +60,7 @@ def test_a_sweep_knows_its_weights_by_their_content(shards, tmp_path, monkeypatc
     monkeypatch.setattr("tune.sweeping._search", one_trial_began)
     files = [str(backbone_weights(tmp_path / f"{seed}.safetensors", seed)) for seed in (0, 1)]
     space = put(tmp_path / "space.yaml", yaml.safe_dump({"model.pretrained": files}))
-    values = SHORT | {"data": shards.location, "out": tmp_path / "out", "space": space}
+    values = SHORT | {"data": shards.location, "out": tmp_path / "out", "space": space, "holdout": 0.1}
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             pacfno.sweep("demo", **values)

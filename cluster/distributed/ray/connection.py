@@ -51,23 +51,25 @@ AWS_SETTINGS = (
 
 
 @contextmanager
-def connect(variables: Mapping[str, str] = {}) -> Iterator[Capacity]:
-    """`variables` are set in this process meanwhile, before Ray's threads start reading the environment."""
+def connect() -> Iterator[Capacity]:
+    """Variables are set in this process only if Ray has yet to start in it, since Ray's threads read them."""
     if is_connected():
-        with _environment(variables):
-            yield autoscaler.capacity(private=False)
+        yield autoscaler.capacity(private=False)
         return
     address = running_cluster()
-    defaults = {key: os.environ.get(key, value) for key, value in TRAIN_DEFAULTS_ENV.items()}
-    with _environment({**variables, **defaults}), _joined(address) if address else _private_cluster():
+    with _environment(_train_settings()), _joined(address) if address else _private_cluster():
         yield autoscaler.capacity(private=not address)
 
 
 def inherited_env() -> dict[str, str]:
     """Ray's processes find a checkout of the project, and the user's parts, and reach storage as this process does."""
     paths = [path for path in dict.fromkeys([PROJECT, *import_roots()]) if "site-packages" not in path]
-    settings = {key: os.environ[key] for key in (*AWS_SETTINGS, *TRAIN_DEFAULTS_ENV) if key in os.environ}
-    return settings | {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}
+    settings = {key: os.environ[key] for key in AWS_SETTINGS if key in os.environ}
+    return settings | _train_settings() | {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}
+
+
+def _train_settings() -> dict[str, str]:
+    return {key: os.environ.get(key, value) for key, value in TRAIN_DEFAULTS_ENV.items()}
 
 
 @contextmanager

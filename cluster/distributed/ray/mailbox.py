@@ -1,6 +1,7 @@
-"""The actor between a job's workers and its caller: events go up, and the stop flag down. It imports no torch."""
+"""The actor between workers and their caller: events go up, and jobs and the stop flag down. It imports no torch."""
 
 import asyncio
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -18,7 +19,9 @@ EXIT_SECONDS = 2
 class _Mailbox:
     def __init__(self) -> None:
         self.events: list[Event] = []
-        self.arrived, self.stop = asyncio.Event(), asyncio.Event()
+        self.job, self.jobs = None, 0  # the latest, and its number
+        self.stop_through = 0.0  # the jobs up to this number are to stop
+        self.arrived, self.changed = asyncio.Event(), asyncio.Condition()
         self.acknowledged = asyncio.Semaphore(0)
         self.failed = False
 
@@ -33,11 +36,27 @@ class _Mailbox:
         self.arrived.clear()
         return events
 
-    async def request_stop(self) -> None:
-        self.stop.set()
+    async def submit(self, job: Any) -> None:
+        """None ends the workers."""
+        async with self.changed:
+            self.job, self.jobs = job, self.jobs + 1
+            self.changed.notify_all()
 
-    async def wait_for_stop(self) -> None:
-        await self.stop.wait()
+    async def wait_for_job(self, number: int) -> Any:
+        async with self.changed:
+            await self.changed.wait_for(lambda: self.jobs >= number)
+        return self.job
+
+    async def request_stop(self, job: float = math.inf) -> None:
+        """By default, of every job to come too."""
+        async with self.changed:
+            self.stop_through = max(self.stop_through, job)
+            self.changed.notify_all()
+
+    async def wait_for_stop(self, beyond: float) -> float:
+        async with self.changed:
+            await self.changed.wait_for(lambda: self.stop_through > beyond)
+        return self.stop_through
 
     async def acknowledge(self) -> None:
         """Never returns, so that the caller learns of this actor's end."""
@@ -52,32 +71,37 @@ class _Mailbox:
         if self.failed:
             return await asyncio.sleep(ROLL_CALL_SECONDS)
         self.failed = True
-        self.stop.set()
+        await self.request_stop()
         with suppress(TimeoutError):
             async with asyncio.timeout(ROLL_CALL_SECONDS):
                 for _ in range(roll_call):
                     await self.acknowledged.acquire()
-            await self.put({"kind": "failure", "error": error})
+            await self.put({"kind": "failure", "error": error, "fatal": True})
 
 
 def create_mailbox(variables: dict[str, str]) -> Any:
-    """On this node, which lives as long as the caller does."""
+    return on_this_node(_Mailbox, variables, max_concurrency=100_000)
+
+
+def on_this_node(actor: type, variables: dict[str, str], **options: Any) -> Any:
+    """Starts an actor that reserves nothing. This node lives as long as the caller does."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    options = {"num_cpus": 0, "max_concurrency": 100_000, "runtime_env": {"env_vars": variables}}
-    return ray.remote(_Mailbox).options(label_selector=here, **options).remote()
+    options |= {"num_cpus": 0, "label_selector": here, "runtime_env": {"env_vars": variables}}
+    return ray.remote(actor).options(**options).remote()
 
 
-def watch_stop_flag(mailbox: Any) -> Callable[[], bool]:
-    """A function that says whether to stop, with no call to Ray. Killing the mailbox ends this actor."""
-    stop, own = threading.Event(), ray.get_runtime_context().current_actor
+def watch_stop_flag(mailbox: Any) -> Callable[..., bool]:
+    """A function that says whether a job is to stop, with no call to Ray. Killing the mailbox ends this actor."""
+    stop_through, own = 0.0, ray.get_runtime_context().current_actor
 
     def watch() -> None:
+        nonlocal stop_through
         with suppress(ray.exceptions.RayError):
-            ray.get(mailbox.wait_for_stop.remote())
-            stop.set()
+            while stop_through < math.inf:
+                stop_through = ray.get(mailbox.wait_for_stop.remote(stop_through))
             ray.get(mailbox.acknowledge.remote())
         threading.Timer(EXIT_SECONDS, os._exit, [1]).start()  # Ray itself may be gone
         ray.kill(own)  # unlike an exit, this is not shown to the user as a crash
 
     threading.Thread(target=watch, daemon=True).start()
-    return stop.is_set
+    return lambda job=1: job <= stop_through

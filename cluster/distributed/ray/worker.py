@@ -1,5 +1,6 @@
 """What runs in each Ray Train worker."""
 
+import gc
 import pickle
 import threading
 import time
@@ -16,10 +17,12 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, get_device
 
 from cluster.distributed.context import CPU, Context
+from cluster.distributed.job import Job
 from cluster.distributed.process import tune_gc
 from cluster.distributed.ray.mailbox import watch_stop_flag
 from cluster.distributed.retries import WorkerCrash, memory_errors
 from cluster.errors import USER_ERRORS, RunError, Stopped
+from cluster.events import Event
 from data_shards import storage
 from data_shards.errors import MissingFile
 
@@ -27,22 +30,36 @@ PREEMPTION_POLL_SECONDS = 1
 
 
 def work(payload: dict[str, Any]) -> None:
+    """Take jobs from the mailbox until it has no more. After a failure the ranks are out of step, so it ends them."""
     tune_gc()
     mailbox, world_size = payload["mailbox"], ray.train.get_context().get_world_size()
-    stop = watch_stop_flag(mailbox)
+    is_stopped, number = watch_stop_flag(mailbox), 1
     try:
-        with memory_errors():
-            context, job = _join(payload, stop), ray.get(payload["job"])
-            _check_shared(job.shared)
-            job.function(context)
-        outcome = "finished"
-    except Stopped:
-        outcome = "stopped"
+        context = _join(payload, lambda: is_stopped(number))
+        while job := ray.get(mailbox.wait_for_job.remote(number)):
+            if number > 1:
+                gc.collect()  # the last job's model is held by its own hooks
+            outcome = _run(ray.get(job[0]), context)
+            ray.get(mailbox.put.remote(outcome))  # by now this rank's earlier events have arrived too
+            number += 1
     except Exception as error:
         roll_call = 0 if isinstance(error, USER_ERRORS) else world_size
         ray.get(mailbox.fail.remote(pickle.dumps(_portable(error)), roll_call))
         raise
-    ray.get(mailbox.put.remote({"kind": outcome}))  # by now this rank's earlier events have arrived too
+
+
+def _run(job: Job, context: Context) -> Event:
+    try:
+        with memory_errors():
+            _check_shared(job.shared)
+            job.function(context)
+    except Stopped:
+        return {"kind": "stopped"}
+    except USER_ERRORS as error:
+        if context.world_size > 1:
+            raise
+        return {"kind": "failure", "error": pickle.dumps(error), "fatal": False}
+    return {"kind": "finished"}
 
 
 def _join(payload: dict[str, Any], stop: Callable[[], bool]) -> Context:
