@@ -38,6 +38,7 @@ class Model(nn.Module):
         self.size, self.head = size, head
         self.preprocessing = Preprocessing()  # of a classifier's images
         self.white_level: float | None = None  # of the deep images that it was trained on
+        self.seen_corruptions: tuple[str, ...] = ()  # ImageNet-C's, of the kinds that it was trained on
         self.trained_on: np.ndarray | None = np.empty(0, np.uint64)  # those files' digests; None if they are not known
 
     def convert(self, config: ModelConfig) -> None:

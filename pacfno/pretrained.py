@@ -6,7 +6,7 @@ Fetching and applying are apart, so that one process can fetch for a whole clust
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import NamedTuple
 
@@ -40,10 +40,11 @@ class Weights:
     classes: tuple[str, ...] | None  # the head's rows, where they are known
     config: ModelConfig
     upscalers: dict[str, Tensor] = field(default_factory=dict)  # for a new sr front
+    seen_corruptions: tuple[str, ...] = ()
 
     def with_upscalers(self, upscalers: Mapping[int, nn.Module]) -> "Weights":
         tensors = nn.ModuleDict({f"x{scale}": network for scale, network in upscalers.items()})
-        return Weights(self.tensors, self.classes, self.config, tensors.state_dict(prefix=super_resolution.KEYS))
+        return replace(self, upscalers=tensors.state_dict(prefix=super_resolution.KEYS))
 
 
 class Start(NamedTuple):
@@ -65,7 +66,7 @@ def fetch_weights(config: ModelConfig, trust_code: bool = False) -> Weights | No
         return Weights(_as_backbone(tensors), imagenet_synsets(rows), _bare(config))
     file = saving.model_file(config.pretrained)
     if stored := saving.read(file, trust_code):
-        return Weights(stored.tensors, stored.classes, stored.config)
+        return Weights(stored.tensors, stored.classes, stored.config, seen_corruptions=stored.seen_corruptions)
     return _fitted(read_weights(file), config, layout)
 
 

@@ -38,6 +38,7 @@ class Stored(NamedTuple):
     classes: tuple[str, ...]
     white_level: float | None = None
     preprocessing: Preprocessing = Preprocessing()
+    seen_corruptions: tuple[str, ...] = ()
 
 
 class _Metadata(BaseModel):
@@ -46,6 +47,7 @@ class _Metadata(BaseModel):
     classes: Json[Annotated[list[str], Field(min_length=1, max_length=MAX_CLASSES, fail_fast=True)]]
     white_level: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     preprocessing: Json[Preprocessing] = Preprocessing()
+    seen_corruptions: Annotated[str, Field(pattern=r"^[a-z_ ]{0,1000}$")] = ""
 
 
 def serialise(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
@@ -91,6 +93,8 @@ def to_bytes(model: Model) -> bytes:
         metadata["format_version"] = "2"  # earlier releases read it rightly
     else:
         metadata["preprocessing"] = model.preprocessing.model_dump_json()
+    if model.seen_corruptions:
+        metadata["seen_corruptions"] = " ".join(model.seen_corruptions)
     if model.white_level:
         metadata["white_level"] = str(model.white_level)
     if model.trained_on is not None and len(model.trained_on) <= MAX_DIGESTS:
@@ -137,7 +141,8 @@ def read(file: Path, trust_code: bool = False) -> Stored | None:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise ModelError(f"{file} has invalid metadata ({cause!r:.200}); copy it again, or upgrade pacfno") from None
-    stored = Stored(tensors, described.config, tuple(described.classes), described.white_level, described.preprocessing)
+    classes, seen = tuple(described.classes), tuple(described.seen_corruptions.split())
+    stored = Stored(tensors, described.config, classes, described.white_level, described.preprocessing, seen)
     if not trust_code:
         check_trusted(file, stored.config.parts)
     _check_shapes(file, stored)
@@ -181,5 +186,5 @@ def load(path: str | PathLike[str], trust_code: bool = False) -> Model:
     except RuntimeError:
         raise ModelError(f"{file} does not hold the model that it describes; copy it again") from None
     model.white_level, model.trained_on = stored.white_level, trained_on(file)
-    model.preprocessing = stored.preprocessing
+    model.preprocessing, model.seen_corruptions = stored.preprocessing, stored.seen_corruptions
     return model.eval()

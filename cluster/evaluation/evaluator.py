@@ -215,6 +215,7 @@ class Evaluator:
         with self.context.autocast(self.config.precision):
             return {
                 "size": evaluated.model.size,
+                "seen_corruptions": list(evaluated.model.seen_corruptions),
                 "parameters": sum(parameter.numel() for parameter in evaluated.parameters()),
                 "gflops": {r: cost.operations(evaluated, image) / 1e9 for r, image in images.items()},
                 "latency_ms": {r: cost.latency(evaluated, image) * 1e3 for r, image in images.items()},

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from cluster.runs.results import NATIVE, Row, headline, headline_name, is_clean, resolution_order
+from data_shards.sources.imagenet_c import CORRUPTIONS, MIXED
 
 METRIC_NAMES = {
     "top1": "top-1",
@@ -23,6 +24,8 @@ METRIC_NAMES = {
     "relative": "relative",
 }
 TOP5_CLASSES = 10  # with fewer, top-5 says next to nothing
+MEANS = {"mCE": CORRUPTIONS[:15], MIXED: CORRUPTIONS[:15], "noise mCE": CORRUPTIONS[:3]}
+OVERLAP = "† Its training had degradations of this kind, so the figure does not compare with those of published tables."
 PROTOCOLS = {"camera": "camera protocol", "paper": "paper's protocol", "paper_no_jpeg": "paper's protocol without JPEG"}
 
 
@@ -184,9 +187,18 @@ def _corruption_tables(results: dict[str, Any]) -> list[Table]:
     scores = mean_over_severities(results["rows"])
     if not scores:
         return []
-    corrupted = ((key[:2], {"resolution": key[2]}, top1) for key, top1 in scores.items())
+
+    def label(model: str, name: str) -> tuple[str, str]:
+        seen = set(results["models"][model].get("seen_corruptions", ()))
+        return model, name + "†" * bool(seen & set(MEANS.get(name, name.split("+"))))
+
+    def explained(table: Table) -> Table:
+        marked = any(row[1].endswith("†") for row in table.rows)
+        return table._replace(caption=f"{table.caption} {OVERLAP * marked}".strip())
+
+    corrupted = ((label(*key[:2]), {"resolution": key[2]}, top1) for key, top1 in scores.items())
     errors = (
-        ((summary["model"], name), summary, value)
+        (label(summary["model"], name), summary, value)
         for summary in results["corruption_errors"]
         for name, value in {**summary["ce"], "noise mCE": summary["noise_mce"], "mCE": summary["mce"]}.items()
         if value is not None
@@ -194,8 +206,8 @@ def _corruption_tables(results: dict[str, Any]) -> list[Table]:
     under, labels, severities = corruption_caption(results), ["model", "corruption"], results["severities"]
     mean = f"{'mean of severities' if len(severities) > 1 else 'severity'} {', '.join(map(str, severities))}"
     return [
-        by_resolution(f"Top-1 (%) under {under}, {mean}", labels, corrupted, results),
-        by_resolution(f"CE (% of AlexNet's error; lower is better) under {under}", labels, errors, results),
+        explained(by_resolution(f"Top-1 (%) under {under}, {mean}", labels, corrupted, results)),
+        explained(by_resolution(f"CE (% of AlexNet's error; lower is better) under {under}", labels, errors, results)),
     ]
 
 

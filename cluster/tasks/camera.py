@@ -23,6 +23,19 @@ SCENE, SENSOR = ("haze", "contrast", "exposure", "blur"), ("noise", "jpeg")
 DRAWS = 6  # for each effect: whether it is on, its strength, and four for its shape
 HAZE_SIDE = 32
 LEAST_NOISE_VALUES = 2**21
+# ImageNet-C's corruptions of the same kind. A score under them says less about corruptions that were never seen.
+RESEMBLES = {
+    "haze": ("fog",),
+    "contrast": ("contrast",),
+    "exposure": ("brightness",),
+    "blur": ("defocus_blur", "motion_blur", "gaussian_blur"),
+    "noise": ("gaussian_noise", "shot_noise", "speckle_noise"),
+    "jpeg": ("jpeg_compression", "pixelate"),
+}
+
+
+def seen_corruptions(config: DegradeConfig) -> set[str]:
+    return {name for effect in CHANCES if config.probability and getattr(config, effect) for name in RESEMBLES[effect]}
 
 
 class Camera:

@@ -16,6 +16,7 @@ from cluster.runs import results
 from cluster.runs.folder import CONFIG, MODEL, PREDICTIONS, REPORT, RESULTS, RESULTS_CSV
 from cluster.runs.trained import training_digests
 from cluster.tasks import find_task
+from cluster.tasks.camera import seen_corruptions
 from cluster.tasks.classification import Classification
 from cluster.training import checkpoint
 from cluster.training.balance import class_counts
@@ -295,4 +296,6 @@ class Trainer:
         model = self.learner.result
         model.white_level = plan.shards.manifest.options.get("white_level")
         model.trained_on = training_digests(plan.shards, self.config.holdout, plan.inherited)
+        inherited = plan.weights.seen_corruptions if plan.weights else ()
+        model.seen_corruptions = tuple(sorted({*seen_corruptions(self.config.degrade), *inherited}))
         plan.folder.write(MODEL, saving.to_bytes(model))
