@@ -165,12 +165,8 @@ class Config(Section, SourceOptions):
     """A folder of further training images, which only the teacher labels."""
     distill: NonNegativeFloat = 0
     """Distillation loss weight, for a teacher that knows the classes."""
-    distill_self: NonNegativeFloat = 0
-    """Self-distillation loss weight, if no teacher knows the classes: the target is the answer on the clean crop."""
     distill_features: NonNegativeFloat = 0
     """Loss weight for matching the teacher's feature maps, stage by stage."""
-    freeze_front_statistics: bool = False
-    """Keep the front's norm statistics as they start, so that it begins as exact upsampling in training too."""
     zero_head: bool = False
     """Initialise a new head with zeros."""
     blend: Annotated[float, Field(ge=0, lt=1)] = 0

@@ -27,7 +27,7 @@ Prediction = dict[str, Any]
 
 # Keys of training and of evaluation that only make sense for classifying images.
 IMAGE_OPTIONS = (
-    "distill", "distill_self", "distill_features", "teacher", "unlabelled", "fit_size", "degrade.probability",
+    "distill", "distill_features", "teacher", "unlabelled", "fit_size", "degrade.probability",
     "augment.policy", "augment.erasing", "augment.mixup", "augment.cutmix", "augment.transform",
     "corruptions", "attacks", "denoise", "interpolation", "sr",
 )  # fmt: skip

@@ -5,7 +5,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
@@ -19,7 +18,7 @@ from cluster.tasks import mirroring
 from cluster.tasks.accuracy import Accuracy
 from cluster.tasks.base import Input, Prediction, Task, csv_cells, prediction
 from cluster.tasks.camera import Camera
-from cluster.tasks.distillation import Distillation, divergence
+from cluster.tasks.distillation import Distillation
 from cluster.tasks.label_loss import LabelLoss
 from data_shards import survey
 from data_shards.batches import Batch
@@ -45,15 +44,13 @@ class Classification(Task):
         self.mix = v2.RandomChoice(mixers) if mixers else None
         self.camera = Camera(config.degrade, config.seed) if config.degrade.probability else None
         self.distillation = Distillation(model, teacher.to(context.device), config) if teacher else None
-        taught = self.distillation and self.distillation.answer_weight
-        self.model, self.self_weight = model, 0 if taught else config.distill_self
         self.clean_size = max(model.size, teacher.size if teacher else 0)
         self.classes = len(model.classes)
 
     def needs(self, resolution: int) -> list[int]:
         if self.camera:
             return [self.clean_size]
-        return sorted({resolution, self.clean_size}) if self.distillation or self.self_weight else [resolution]
+        return sorted({resolution, self.clean_size}) if self.distillation else [resolution]
 
     def inputs(self, batch: Batch, resolution: int, step: int) -> Tensor:
         images = self.context.images(batch.views[self.needs(resolution)[0]])
@@ -72,12 +69,8 @@ class Classification(Task):
 
     def loss(self, model: Callable[..., Any], *examples: Tensor) -> Tensor:
         targets, images, clean = examples
-        with torch.no_grad():  # first, since a distillation reads the model's latest features
-            own_answer = self.model(clean) if self.self_weight else None
         logits = model(images).float()
         loss = self.label_loss(logits, targets)
-        if own_answer is not None:
-            loss = loss + self.self_weight * divergence(logits, own_answer)
         return loss + self.distillation.loss(logits, clean) if self.distillation else loss
 
     @staticmethod

@@ -71,7 +71,7 @@ class Learner:
         A small step in R moves the mean of a later block far, so running averages lag too much to be used.
         """
         model = self.result
-        if isinstance(model, Classifier) and model.trains_front and not self.config.freeze_front_statistics:
+        if isinstance(model, Classifier) and model.trains_front:
             self._measure(model.front, map(model.normalise, self._parts(inputs)))
 
     def _parts(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -107,9 +107,8 @@ class Learner:
 
     def train_mode(self) -> None:
         self.model.train()
-        frozen = [self.model.backbone] * self.stage.frozen_statistics
-        for part in frozen + [self.model.front] * self.config.freeze_front_statistics:
-            for norm in batch_norms(part).values():
+        if self.stage.frozen_statistics:
+            for norm in batch_norms(self.model.backbone).values():
                 norm.eval()
 
     def step(self, step: int, batch: Batch, resolution: int) -> Tensor:

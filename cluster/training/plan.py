@@ -19,7 +19,7 @@ from cluster.runs.predictions import Spool
 from cluster.runs.teacher import choose_teacher, matches_features
 from cluster.runs.trained import inherited_digests
 from cluster.tasks import find_task
-from cluster.training.balance import with_balance
+from cluster.training.balance import class_counts, with_balance
 from cluster.training.optimizer import peak_rates
 from cluster.training.own_parts import check_loss, check_transform
 from cluster.training.schedule import Stage, all_resolutions, fitted_size, native_resolutions, plan_stages
@@ -149,7 +149,7 @@ def plan_training(
         note(f"The model's size is {size} px; --model.size sets another.")
         config = config.model_copy(update={"model": config.model.model_copy(update={"size": size})})
         start = _build(config, shards.classes, weights)
-    config, teacher = _with_teacher(config, start, weights, note)
+    config, teacher = _with_teacher(config, start, weights, shards, note)
     if weights is None or start.new_head or start.stale_statistics:  # the start is no model to go back to
         config = config.model_copy(update={"blend": 0.0})
     if ignored := config.model.ignored_keys:
@@ -180,22 +180,22 @@ def plan_training(
 
 
 def _with_teacher(
-    config: Config, start: Start, weights: Weights | None, note: Callable[[str], None]
+    config: Config, start: Start, weights: Weights | None, shards: ShardSet, note: Callable[[str], None]
 ) -> tuple[Config, Weights | None]:
     """Without the losses that the teacher cannot give."""
     teacher = choose_teacher(config, start, weights)
     if not (teacher and matches_features(start.model, teacher)):
         config = config.model_copy(update={"distill_features": 0.0})
-    answers = config.distill and teacher and set(start.model.classes) <= set(teacher.classes or ())
-    if not (answers or config.distill_features or config.distill_self):
-        if config.unlabelled:
-            raise RunError(
-                "no teacher knows these classes, so the unlabelled images would teach nothing; "
-                "give --distill 1 and, as --teacher, a model that was trained on them"
-            )
-        if config.distill:
-            note("The starting weights do not know these classes, so the model learns from the labels alone.")
-    return config, teacher if answers or config.distill_features else None
+    if config.distill and teacher and set(start.model.classes) <= set(teacher.classes or ()):
+        return config, teacher
+    if config.unlabelled and not (config.distill_features and class_counts(shards).any()):
+        raise RunError(
+            "no teacher knows these classes, so the unlabelled images would teach nothing of them; "
+            "give --distill 1 and, as --teacher, a model that was trained on them"
+        )
+    if config.distill and not config.distill_features:
+        note("The starting weights do not know these classes, so the model learns from the labels alone.")
+    return config, teacher if config.distill_features else None
 
 
 def _build(config: Config, classes: tuple[str, ...], weights: Weights | None) -> Start:

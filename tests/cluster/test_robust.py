@@ -1,6 +1,7 @@
 """The parts of the robust recipe in the one loop: degradations, teachers, unlabelled images, blending and the size."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -55,6 +56,17 @@ def test_a_robust_run_validates_both_ways_and_resumes_to_the_same_bits(waves, te
         rewind(plan, step)
         trainer.train(plan, Context())
         torch.testing.assert_close(weights(plan), unbroken, atol=0, rtol=0)
+
+
+def test_corruptions_of_the_kinds_trained_on_are_marked_in_a_later_runs_tables_too(waves, teacher, tmp_path, capsys):
+    changes = {"model.pretrained": teacher, "degrade.haze": None}
+    trainer.train(robust_plan(waves.location, tmp_path / "a", **changes), Context())
+    tiny_run(waves, tmp_path / "b", **{"model.pretrained": str(tmp_path / "a"), "stage2.epochs": 0})
+    corruptions = ["contrast", "fog", "impulse_noise", "mixed"]
+    options = {"data": waves.location, "resolutions": 32, "severities": 1, "corruptions": corruptions}
+    pacfno.evaluate({"later": tmp_path / "b", "plain": teacher}, **options, verbose=True)
+    out = capsys.readouterr().out
+    assert re.findall(r"(\w+) +(\w+)†", out) == [("later", "contrast"), ("later", "mixed")] and "† Its training" in out
 
 
 def test_blending_goes_part_of_the_way_back_but_not_to_a_new_head(waves, shards, teacher, tmp_path):
@@ -122,6 +134,12 @@ def test_a_teacher_is_known_by_its_content_and_refused_if_it_cannot_teach(waves,
         tiny_plan(shards, tmp_path / "c", unlabelled=str(tmp_path), distill=1)
 
 
+def test_a_new_head_without_any_label_is_refused(teacher, colours, tmp_path):
+    data = class_folders(tmp_path / "data", val=2)
+    with pytest.raises(RunError, match="no teacher knows these classes"):
+        robust_plan(data, tmp_path / "run", **{"model.pretrained": teacher, "unlabelled": str(colours)})
+
+
 @pytest.mark.parametrize(
     ("backbone", "ends"),
     [
@@ -139,7 +157,7 @@ def test_stages_end_where_the_maps_change_size(backbone, ends):
 def test_matching_features_brings_a_converted_backbones_maps_back(waves, teacher, tmp_path):
     (batch,), errors = ShardLoader(waves, "val", 99, [32]).epoch(), {}
     changes = {"model.pretrained": teacher, "model.wavelet": "haar", "model.front": "resize", "resolutions": []}
-    changes |= {"stage2.epochs": 4, "stage2.backbone_lr": 3e-3, "degrade.probability": 0}
+    changes |= {"stage2.epochs": 4, "stage2.backbone_lr": 3e-3, "degrade.probability": 0, "distill": 0}
 
     def maps(folder):
         model = pacfno.load(folder)
