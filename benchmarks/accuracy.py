@@ -1,140 +1,189 @@
-"""The manual's results table: every method on Imagenette under the finetune recipe. It resumes where it stopped."""
+"""The manual's results tables, on the sets under PACFNO_TEST_DATA. It resumes where it stopped."""
 
+import io
 import json
 import os
 import sys
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
 
 from benchmarks.timing import DEVICE, heading, in_turn, row
 from cluster.config import recipes
+from cluster.config.training import DegradeConfig
 from cluster.distributed.context import Context
-from cluster.evaluation.config import EvaluationConfig
-from cluster.evaluation.evaluator import Evaluator
-from cluster.evaluation.plan import plan_evaluation
-from cluster.report.charts import accuracy_by_resolution
-from cluster.runs import folder as run_folder
-from cluster.runs import results
+from cluster.evaluation.plan import EvaluatedModel
+from cluster.runs.folder import MODEL
 from cluster.runs.identity import claim
 from cluster.runs.models import open_model, starting_weights
+from cluster.tasks.classification import native_view
 from cluster.training import trainer
+from cluster.training.data import open_training_data
 from cluster.training.plan import TrainingPlan, plan_training
-from data_shards import storage
+from data_shards import ShardLoader, storage
+from data_shards.corruptions import CorruptedViews
+from data_shards.images import Picture
+from data_shards.native import NativeView
 from data_shards.prepare import open_data
+from data_shards.sources.imagenet_c import CORRUPTIONS, MIXED, SEVERITIES
+from data_shards.views import as_tensor, centre_view
 from pacfno.model import Model
 from pacfno.pretrained import start_model
 
-WAVELET = {"model.wavelet": "ch2.2"}
-METHODS: dict[str, dict[str, Any]] = {
-    "Fine-tune": {"model.front": "resize"},
-    "FNO": {"model.front": "fno"},
-    "UNO": {"model.front": "uno"},
-    "A-FNO": {"model.front": "afno"},
-    "PAC-FNO": {},
-    "WaveCNet": {"model.front": "resize", **WAVELET},
-    "PAC-FNO + WaveCNet": WAVELET,
-}
-# (method, epochs): all at a quarter of the recipe's length, then the two that matter most at its whole length.
-RESIZE, RECIPE = ("Fine-tune", 0), ("PAC-FNO", 4)
-LINES = [RESIZE, *((method, 1) for method in METHODS), ("Fine-tune", 4), RECIPE]
-TRAINED_AT, UNSEEN = (32, 64, 128, 224), (28, 56, 112)
-CORRUPTIONS, SEVERITY = ("fog", "gaussian_noise"), 3
 RANK = Context(device=DEVICE)
+UNSEEN = ("snow", "frost", "spatter", "impulse_noise", "glass_blur", "zoom_blur", "elastic_transform")
+SEEN = tuple(name for name in CORRUPTIONS[:15] if name not in UNSEEN)
+NOISE, QUALITY = 15, 30
+SMALL = ("32 px", "+ noise", "+ JPEG")
 
 
-def planned(method: str, epochs: int) -> TrainingPlan:
-    data = str(Path(os.environ["PACFNO_TEST_DATA"], "imagenette"))
-    config = recipes.configure("finetune", METHODS[method] | {"data": data, "stage2.epochs": epochs})
-    plan = plan_training(config, open_data(data), starting_weights(config.model), print)
-    return replace(plan, validate_at=frozenset([plan.steps]))
+@dataclass(frozen=True)
+class Line:
+    name: str
+    recipe: str = "robust"
+    keys: dict[str, Any] = field(default_factory=dict)
+    seeds: Sequence[int] = (0,)  # none for the untrained backbone
 
 
-def trained(plan: TrainingPlan) -> list[results.Row]:
-    claim(plan.folder, plan.identity)
-    if not plan.folder.has(run_folder.MODEL):
-        print(f"Training {plan.folder.location}", file=sys.stderr)
-        trainer.train(plan, RANK)
-    return results.read_results(plan.folder)["rows"]
+@dataclass(frozen=True)
+class Table:
+    data: Sequence[str]  # the first is trained on, and all are scored
+    columns: Sequence[str]
+    lines: Sequence[Line]
 
 
-def measured(
-    plan: TrainingPlan, model: Model, name: str, resolutions: tuple[int, ...], label: str = ""
-) -> list[results.Row]:
-    """The rows of one pass, clean or under a corruption, kept beside the job's own."""
-    file = f"{label}{name}.json"
+EPOCH = {"stage2.epochs": 1, "stage2.min_steps": 0}
+RESIZE, WAVELET = {"model.front": "resize"}, {"model.wavelet": "ch2.2"}
+FROZEN = {"stage2.backbone_lr": 0, "optimizer.front_lr_scale": 0.3}
+UNLABELLED = RESIZE | {"unlabelled": "unlabelled", "resolutions": [32], "native_sizes": False, "blend": 0.25}
+RESNET = {"model.backbone": "resnet18.tv_in1k", "stage2.backbone_lr": 1e-4}
+TABLES = {
+    "imagenette": Table(
+        ["imagenette"],
+        [*SMALL, "224 px", MIXED, "seen", "unseen"],
+        [
+            Line("Untrained, or a frozen backbone behind `resize`", keys=RESIZE, seeds=()),
+            Line("`finetune` (ResNet-18)", "finetune", EPOCH),
+            Line("`robust`, `resize` front", keys=EPOCH | RESIZE),
+            Line("`robust`, PAC-FNO", keys=EPOCH),
+            Line("`robust`, `resize` front, `ch2.2`", keys=EPOCH | RESIZE | WAVELET),
+            Line("`robust`, PAC-FNO, frozen backbone", keys=EPOCH | FROZEN),
+            Line("`robust`, the default command", seeds=(0, 1)),
+        ],
+    ),
+    "gtsrb": Table(["gtsrb"], ["native", *SMALL], [Line("`robust`, the default command", seeds=(0, 1))]),
+    "unlabelled": Table(
+        ["imagenet-val", "imagenet-val-more"],
+        ["32 px", "224 px", MIXED],
+        [
+            Line("EfficientNet-B0", keys=UNLABELLED),
+            Line("ResNet-18", keys=UNLABELLED | RESNET),
+            Line(
+                "ResNet-18, `ch2.2`",
+                keys=UNLABELLED
+                | RESNET
+                | WAVELET
+                | {"resolutions": [], "stage2.min_steps": 250, "stage2.epochs": 2, "distill_features": 10},
+            ),
+        ],
+    ),
+}
+
+
+def place(name: str) -> str:
+    return str(Path(os.environ["PACFNO_TEST_DATA"], name))
+
+
+def view(column: str, native: NativeView | None, picture: Picture, position: int) -> dict[Any, Tensor]:
+    """Noise and JPEG are NumPy's and Pillow's. `seen` and `unseen` give each image one corruption and severity."""
+    image = as_tensor(picture.pixels())
+    if native:
+        return {native: native(picture, image)}
+    if column == "224 px":
+        return {224: centre_view(image, 224)}
+    if column not in SMALL:
+        names = {"seen": SEEN, "unseen": UNSEEN, MIXED: (MIXED,)}[column]
+        severities = SEVERITIES if column == MIXED else [SEVERITIES[position // len(names) % len(SEVERITIES)]]
+        (corrupted,) = CorruptedViews(names[position % len(names)], severities, [224], 0)(picture, position).values()
+        return {224: corrupted}
+    pixels = centre_view(image, 32).permute(1, 2, 0).numpy()
+    if column == "+ noise":
+        pixels = np.random.default_rng(position).normal(pixels, NOISE).round().clip(0, 255).astype(np.uint8)
+    elif column == "+ JPEG":
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=QUALITY)
+        pixels = np.array(Image.open(file))
+    return {32: as_tensor(pixels)}
+
+
+@cache
+def batches(data: str, column: str, native: NativeView | None) -> list[Any]:
+    return list(ShardLoader(open_data(place(data)), "val", 8, [224]).viewed(partial(view, column, native)))
+
+
+@torch.no_grad()
+def top1(model: Model, table: Table, column: str) -> float:
+    hits = []
+    for data in table.data:
+        evaluated = EvaluatedModel("", model, open_data(place(data)).classes, None).to(DEVICE)
+        for batch in batches(data, column, native_view(model) if column == "native" else None):
+            (images,) = batch.views.values()
+            hits += (evaluated(RANK.images(images)).argmax(dim=1).cpu() == batch.targets).tolist()
+    return 100 * fmean(hits)
+
+
+def planned(table: Table, line: Line, seed: int) -> TrainingPlan:
+    """With as little validation as a run can have, since it changes no weight."""
+    paths = {"data": place(table.data[0])} | {key: place(key) for key in ["unlabelled"] if key in line.keys}
+    config = recipes.configure(line.recipe, line.keys | paths | {"seed": seed})
+    plan = plan_training(config, open_training_data(config, len), starting_weights(config.model), len)
+    least = {"resolutions": plan.resolutions[-1:], "validation_degrade": DegradeConfig(), "curve_at": frozenset()}
+    return replace(plan, validate_at=frozenset([plan.steps]), **least)
+
+
+def scores(table: Table, line: Line, seed: int | None) -> list[float]:
+    plan = planned(table, line, seed or 0)
+    file = "untrained.json" if seed is None else "scores.json"
     if not plan.folder.has(file):
-        config = EvaluationConfig(resolutions=resolutions, corruptions=CORRUPTIONS, severities=(SEVERITY,))
-        evaluator = Evaluator(plan_evaluation({"model": model}, config, plan.shards, print), RANK)
-        rows, _ = evaluator.measure("clean" if name == "clean" else "corruption", name)
-        storage.write(plan.folder / file, json.dumps(rows))
+        claim(plan.folder, plan.identity)
+        if seed is None:
+            model = start_model(plan.config.model, plan.shards.classes, plan.weights).model
+        else:
+            if not plan.folder.has(MODEL):
+                print(f"Training {plan.folder.location}", file=sys.stderr)
+                trainer.train(plan, RANK)
+            model = open_model(plan.folder.location)
+        plan.folder.write(file, json.dumps([top1(model, table, column) for column in table.columns]))
     return json.loads(storage.read(plan.folder / file))
 
 
-class Run(NamedTuple):
-    images: int
-    parameters: int
-    scores: dict[Any, results.Row]  # by resolution or corruption
-
-
-def scored(method: str, epochs: int) -> Run:
-    """With 0 epochs it is the Resize baseline."""
-    plan = planned(method, epochs or 1)
-    if epochs:
-        rows, model, label = trained(plan), open_model(plan.folder.location), ""
-    else:
-        model, label = start_model(plan.config.model, plan.shards.classes, plan.weights).model, "untrained-"
-        rows = measured(plan, model, "clean", (*TRAINED_AT, *UNSEEN), label)
-    if (method, epochs) == RECIPE:
-        rows += measured(plan, model, "clean", UNSEEN)
-    rows += [own for name in CORRUPTIONS for own in measured(plan, model, name, (224,), label)]
-    return Run(
-        plan.steps * plan.config.batch_size if epochs else 0,
-        sum(parameter.numel() for parameter in model.parameters()),
-        {own["corruption"] or own["resolution"]: own for own in rows},
-    )
-
-
-def minutes_an_epoch(method: str) -> float:
+def minutes(plan: TrainingPlan) -> float:
     """From one step at each resolution, so that a run which was stopped, or shared its machine, counts fairly."""
-    plan = planned(method, 1)
     running, (stage,) = trainer.Trainer(plan, RANK), plan.stages
     running.learner.begin(stage)
-    batches = running.batches(stage, stage.steps)
+    stream, turn = running.batches(stage, stage.steps), len(stage.resolutions)
 
     def take(steps: range) -> None:
         for step in steps:
-            running.learner.step(step, next(batches), stage.resolution(step))
+            running.learner.step(step, next(stream), stage.resolution(step))
 
     take(range(1))
-    (seconds,) = in_turn({method: partial(take, range(1, 1 + len(TRAINED_AT)))}, 1, warm_up=False)[method]
-    return seconds / len(TRAINED_AT) * plan.steps / 60
-
-
-def cell(own: results.Row) -> str:
-    """With half the width of the 95% interval."""
-    top1, count = results.headline(own), own["count"]
-    low, high = results.wilson_interval(round(top1 / 100 * count), count)
-    return f"{top1:.1f} ±{(high - low) / 2:.1f}"
+    (seconds,) = in_turn({"steps": partial(take, range(1, 1 + turn))}, 1, warm_up=False)["steps"]
+    return seconds / turn * plan.steps / 60
 
 
 def main() -> None:
-    lines = {line: scored(*line) for line in LINES}
-    minutes = {method: minutes_an_epoch(method) for method in METHODS}
-    heading("Top-1 (%)", "Images", "Parameters", "Minutes", *(f"{r} px" for r in TRAINED_AT), "Fog", "Noise")
-    for (method, epochs), run in lines.items():
-        row(
-            method if epochs else "Resize",
-            f"{run.images:,}",
-            f"{run.parameters / 1e6:.2f} M",
-            f"{minutes[method] * epochs:.1f}",
-            *(cell(run.scores[key]) for key in (*TRAINED_AT, *CORRUPTIONS)),
-        )
-    ends = {"Resize": lines[RESIZE].scores, "PAC-FNO": lines[RECIPE].scores}
-    heading("Top-1 (%), not trained at", *(f"{r} px" for r in UNSEEN))
-    for name, run in ends.items():
-        row(name, *(cell(run[r]) for r in UNSEEN))
-    curves = {name: [run[r] for r in sorted(TRAINED_AT + UNSEEN)] for name, run in ends.items()}
-    figure = accuracy_by_resolution(curves)
-    storage.write(storage.home("accuracy.png"), figure.png)
+    for name, table in TABLES.items():
+        heading(f"Top-1 (%), {name}", "Seeds", "Images", "Minutes", *table.columns)
+        for line in table.lines:
+            means = np.mean([scores(table, line, seed) for seed in line.seeds or [None]], axis=0)
+            plan = planned(table, line, 0)
+            cost = (f"{plan.steps * plan.config.batch_size:,}", f"{minutes(plan):.1f}") if line.seeds else (0, 0)
+            row(line.name, len(line.seeds), *cost, *(f"{mean:.1f}" for mean in means))
