@@ -103,8 +103,11 @@ def _validate(plan: TrainingPlan, space: Space, trials: list[RunFolder], context
             device=context.device if context.on_gpu else None,
         )
         for trial in trials:
-            model, own = open_model(trial.location).to(context.device), replace(plan, folder=trial.subfolder(SCORES))
-            validation = Validation(own, model, context, loader)
+            model, own = (
+                open_model(trial.location, plan.config.trust_code).to(context.device),
+                replace(plan, folder=trial.subfolder(SCORES)),
+            )
+            validation = Validation(own, model, context, loader, "val")
             scored = validation.run(model, final=True)
             if context.rank == 0:
                 results.write_results(own.folder, {"data": validation.data, **scored})

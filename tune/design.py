@@ -51,6 +51,7 @@ class Design:
             shards=self.ranking.for_trials(self.plan.shards),
             resolutions=self.objective.resolutions,
             validation_degrade=self.plan.validation_degrade,
+            curve_at=plan.curve_at if plan.config.selects else frozenset(),
         )
 
     def choose_folder(self) -> RunFolder:
@@ -137,7 +138,7 @@ def _fetch_weights(space: Space) -> Starts:
     configs = {
         values: keys.build(Config, space.base | dict(zip(WEIGHT_KEYS, values, strict=True))) for values in combinations
     }
-    return {values: (config, starting_weights(config.model)) for values, config in configs.items()}
+    return {values: (config, starting_weights(config.model, config.trust_code)) for values, config in configs.items()}
 
 
 def _narrowed(space: Space, plan: TrainingPlan) -> Space:

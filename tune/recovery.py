@@ -33,7 +33,7 @@ BACKBONE_LR = 3e-4
 # The recipe gives the data, the batch and the camera. Its schedule may be for labels, or a frozen backbone.
 KEPT = (
     "data", "unlabelled", "seed", "batch_size", "holdout", "fit_size", "precision", "compile", "retries",
-    "log_every", "optimizer.accumulate", "augment.smallest_crop", "degrade", "loader", "checkpoint",
+    "log_every", "trust_code", "optimizer.accumulate", "augment.smallest_crop", "degrade", "loader", "checkpoint",
 )  # fmt: skip
 
 

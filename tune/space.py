@@ -19,8 +19,9 @@ from tune.config import CostConfig
 
 WAVELETS = [None, "haar", "ch2.2", "ch3.3", "ch4.4", "ch5.5", "db2", "db3", "db4"]
 # All trials share these.
-FIXED = ("data", "unlabelled", "out", "workers", "holdout", "model.sr", "model.detector", "model.task")
+FIXED = ("data", "unlabelled", "out", "workers", "holdout", "track", "model.sr", "model.detector", "model.task")
 WEIGHT_KEYS = ("model.backbone", "model.pretrained", "model.size")  # their weights are fetched in advance
+PART_KEYS = ("model.backbone", "model.front", "loss", "augment.transform")
 # Whether other keys matter depends on these, so they are drawn first.
 DECIDING = (
     "model.front", "stage1.epochs", "stage2.epochs", "stage1.backbone_lr", "stage2.backbone_lr", "degrade.probability",
@@ -44,7 +45,7 @@ class Space:
 
     def import_parts(self) -> None:
         """The user's own code that any trial is built from."""
-        for name in filter(is_part, [*self.choices("model.backbone"), *self.choices("model.front")]):
+        for name in (name for key in PART_KEYS for name in self.choices(key) if name and is_part(name)):
             import_part(name)
 
     def first(self) -> dict[str, Any]:

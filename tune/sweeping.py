@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from tune.config import SweepConfig
 from tune.design import Design, Designer
 from tune.search import Search
 from tune.study import Outcome
+from tune.tracking import TrialTrackers
 from tune.trial import Shared
 from tune.tuner import TUNE_ENV, SweepActor
 
@@ -77,12 +78,17 @@ def _search(search: Search, design: Design, folder: RunFolder, note: Callable[[s
         if event["kind"] == "ended":
             ended = study.outcomes(study.open_study(study.Journal(folder)))
             report.write_trials(folder, ended, design)
-            note(report.line(design, next(own for own in ended if own.number == event["number"])))
+            outcome = next(own for own in ended if own.number == event["number"])
+            note(report.line(design, outcome))
+            trackers.end(outcome)
+        elif "trial" in event:
+            trackers.receive(event)
         elif time.monotonic() - shown.get(event["text"], -math.inf) > REPEAT_SECONDS:
             shown[event["text"]] = time.monotonic()  # all trials wait for the same nodes, and say so alike
             note(event["text"])
 
-    with graceful_stop(note) as stop, connect() as capacity:
+    trackers = TrialTrackers(design.plan, folder, on_event)
+    with graceful_stop(note) as stop, closing(trackers), connect() as capacity:
         placement, at_once = fit_trials(capacity, config.workers, config.batch_size, search.trials, config.device)
         note(
             f"Sweeping in {folder.location}: {at_once} at a time, each on {placement.least} × "

@@ -50,7 +50,7 @@ def rungs(plan: TrainingPlan, recipe: Config) -> dict[int, int]:
 
 
 class TrialRunner:
-    """`on_event` reaches the user. `scratch` is a folder that all of a sweep's runners see."""
+    """`on_event` reaches the process that started the sweep. `scratch` is a folder that all runners see."""
 
     def __init__(self, shared: Shared, on_event: OnEvent, scratch: str) -> None:
         self.design, self.folder, self.on_event, self.scratch = shared.design, shared.folder, on_event, scratch
@@ -78,10 +78,13 @@ class TrialRunner:
         early = objective if plan.stages[-1].number == 2 else replace(objective, resolutions=objective.resolutions[-1:])
 
         def on_event(event: Event) -> None:
+            if plan.config.track and event["kind"] in ("config", "metrics"):
+                self.on_event(event | {"trial": number})
             if event["kind"] == "validation" and event["step"] in at:
                 place = {"rung": at[event["step"]], "progress": event["step"] / plan.steps}
                 self.report(facts | place | early.result(event["rows"], relative_cost))
 
+        on_event({"kind": "config", "values": keys.values_of(plan.config)})
         if not is_finished(plan, ignore):
             self._launch(training_job(plan), on_event)
         rows = results.read_results(plan.folder)["rows"]
@@ -98,7 +101,7 @@ class TrialRunner:
             launch = partial(self._launch, on_event=ignore)
             facts["start"] = recovery.recovered(design, values, self.folder, launch, self.stop, self.scratch)
             config = keys.build(Config, values | {"model.pretrained": self.folder / facts["start"]})
-            weights = starting_weights(config.model)
+            weights = starting_weights(config.model, config.trust_code)
         plan = plan_training(config, design.plan.shards, weights, lambda note: None)
         claim(folder, plan.identity)
         validate_at = frozenset([*rungs(plan, design.config), plan.steps])

@@ -50,7 +50,7 @@ class TrialDriver(tune.Trainable):
     def setup(self, proposal: dict[str, Any], shared: list[Any], mailbox: Any, scratch: str) -> None:
         from tune.trial import TrialRunner
 
-        self.runner = TrialRunner(ray.get(shared[0]), mailbox.put.remote, scratch)
+        self.runner = TrialRunner(ray.get(shared[0]), lambda event: ray.get(mailbox.put.remote(event)), scratch)
         self.is_stopped = watch_stop_flag(mailbox)
         self._begin(proposal)
 
