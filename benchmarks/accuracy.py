@@ -60,7 +60,7 @@ class Table:
     lines: Sequence[Line]
 
 
-EPOCH = {"stage2.epochs": 1, "stage2.min_steps": 0}
+BRIEF = {"stage2.epochs": 0.5, "stage2.min_steps": 0}
 RESIZE, WAVELET = {"model.front": "resize"}, {"model.wavelet": "ch2.2"}
 FROZEN = {"stage2.backbone_lr": 0, "optimizer.front_lr_scale": 0.3}
 UNLABELLED = RESIZE | {"unlabelled": "unlabelled", "resolutions": [32], "native_sizes": False, "blend": 0.25}
@@ -71,11 +71,11 @@ TABLES = {
         [*SMALL, "224 px", MIXED, "seen", "unseen"],
         [
             Line("Untrained, or a frozen backbone behind `resize`", keys=RESIZE, seeds=()),
-            Line("`finetune` (ResNet-18)", "finetune", EPOCH),
-            Line("`robust`, `resize` front", keys=EPOCH | RESIZE),
-            Line("`robust`, PAC-FNO", keys=EPOCH),
-            Line("`robust`, `resize` front, `ch2.2`", keys=EPOCH | RESIZE | WAVELET),
-            Line("`robust`, PAC-FNO, frozen backbone", keys=EPOCH | FROZEN),
+            Line("`finetune` (ResNet-18)", "finetune", BRIEF),
+            Line("`robust`, `resize` front", keys=BRIEF | RESIZE),
+            Line("`robust`, PAC-FNO", keys=BRIEF),
+            Line("`robust`, `resize` front, `ch2.2`", keys=BRIEF | RESIZE | WAVELET),
+            Line("`robust`, PAC-FNO, frozen backbone", keys=BRIEF | FROZEN),
             Line("`robust`, the default command", seeds=(0, 1)),
         ],
     ),
@@ -91,7 +91,7 @@ TABLES = {
                 keys=UNLABELLED
                 | RESNET
                 | WAVELET
-                | {"resolutions": [], "stage2.min_steps": 250, "stage2.epochs": 2, "distill_features": 10},
+                | {"resolutions": [], "stage2.min_steps": 0, "stage2.epochs": 1.5, "distill_features": 10},
             ),
         ],
     ),
