@@ -1,6 +1,7 @@
 """Everything that workers need for a run, checked before any of them starts."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -28,6 +29,7 @@ from data_shards.leaks import VALIDATION_SHARE
 from data_shards.manifest import ShardSet
 from data_shards.order import hold_out
 from data_shards.sources.class_names import IMAGENET
+from pacfno.errors import ModelError
 from pacfno.pretrained import Start, Weights, start_model
 
 MAX_VALIDATIONS = 10_000
@@ -146,9 +148,11 @@ def plan_training(
         _check_batch(config)
     start = _build(config, shards.classes, weights)
     if size := fitted_size(config, start, weights, shards):
-        note(f"The model's size is {size} px; --model.size sets another.")
-        config = config.model_copy(update={"model": config.model.model_copy(update={"size": size})})
-        start = _build(config, shards.classes, weights)
+        fitted = config.model_copy(update={"model": config.model.model_copy(update={"size": size})})
+        with suppress(RunError, ModelError, AssertionError):  # a transformer's weights are for one size alone
+            check_model(fitted, weights)
+            config, start = fitted, _build(fitted, shards.classes, weights)
+            note(f"The model's size is {size} px; --model.size sets another.")
     config, teacher = _with_teacher(config, start, weights, shards, note)
     if weights is None or start.new_head or start.stale_statistics:  # the start is no model to go back to
         config = config.model_copy(update={"blend": 0.0})

@@ -53,8 +53,7 @@ def fitted_size(config: Config, start: Start, weights: Weights | None, shards: S
         return None
     if weights and weights.config.size:
         return weights.config.size
-    # A head that is kept was trained at the published size, and a transformer's weights are for that size alone.
-    if (weights and not start.new_head) or hasattr(start.model.backbone, "patch_embed"):
+    if weights and not start.new_head:  # that head was trained at the published size
         return None
     sides = survey.short_sides(shards, "train")
     wanted = max(2 * sides.median, sides.ninetieth_percentile, LEAST_FITTED_SIZE)

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 
@@ -179,3 +180,12 @@ def test_small_images_get_a_smaller_model_unless_a_size_is_given(tmp_path, side,
     for given, expected in ((None, size), (64, 64)):
         plan = robust_plan(tmp_path / "data", tmp_path / str(given), **{"model.pretrained": False, "model.size": given})
         assert plan.resolutions[-1] == trainer.Trainer(plan, Context()).learner.model.size == expected
+
+
+@pytest.mark.parametrize(("backbone", "size"), [("test_resnet", 96), ("test_vit", 160)])
+def test_weights_that_are_for_one_size_keep_it(shards, tmp_path, backbone, size):
+    torch.save(timm.create_model(backbone).state_dict(), tmp_path / "weights.pth")
+    changes = {"model.backbone": backbone, "model.pretrained": str(tmp_path / "weights.pth")}
+    model, task, batch = first_step(robust_plan(shards.location, tmp_path / "run", **changes))
+    loss = task.loss(model, *task.examples(batch, 16, 0))
+    assert model.size == size and loss > 8 * np.log(3) + 0.01  # a head of zeros, and features that differ
