@@ -3,6 +3,7 @@
 batch_size: 32
 distill: 1
 native_sizes: true
+curve_points: 3
 stage2: {epochs: 4, min_steps: 60, lr: 1.0e-3, backbone_lr: 7.0e-5}
 optimizer: {front_lr_scale: 0.1, spectral_lr_scale: 10}  # a faster front costs accuracy
 augment: {smallest_crop: 0.5}

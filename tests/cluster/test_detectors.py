@@ -26,7 +26,7 @@ def test_a_detectors_recipe_batches_wide_and_tall_images_apart(tmp_path, monkeyp
     monkeypatch.setattr("cluster.training.report.write_report", lambda *_: "")
     boxes = prepare.open_data(str(scenes(tmp_path / "coco", train=24, val=1)))
     words = "--recipe wavecnet-retinanet --model.backbone resnet10t --model.pretrained false --model.size 32"
-    words += " --batch_size 4 --stage2.epochs 1 --workers 1 --precision fp32 --group_by_aspect"
+    words += " --batch_size 4 --stage2.epochs 1 --workers 1 --precision fp32"
     train.main([*words.split(), "--data", boxes.location, "--out", str(tmp_path / "run")])
     assert sorted(batches) == [[False] * 4] * 3 + [[True] * 4] * 3
 
