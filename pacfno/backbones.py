@@ -11,7 +11,7 @@ from torch import nn
 
 from pacfno import voxel_networks
 from pacfno.errors import ModelError, suggestion
-from pacfno.parts import import_part, is_part
+from pacfno.parts import build_module, import_part, is_part
 from pacfno.preprocessing import Preprocessing
 
 TORCHVISION = "torchvision/"
@@ -117,19 +117,12 @@ def _from_torchvision(name: str, classes: int | None, size: int | None, pretrain
 
 def _from_user(name: str, classes: int | None, size: int | None, pretrained: bool) -> Backbone:
     """`factory(num_classes=)`, as in timm and torchvision. A `pretrained_cfg` on the network is read as timm's is."""
-    factory = import_part(name)
-    signature, options = inspect.signature(factory), {"num_classes": classes or 1000}
-    if "pretrained" in signature.parameters:
+    options = {"num_classes": classes or 1000}
+    if "pretrained" in inspect.signature(import_part(name)).parameters:
         options["pretrained"] = pretrained
     elif pretrained:
         raise ModelError(f"{name} has no argument `pretrained`; set model.pretrained to a weights file, or to false")
-    try:
-        signature.bind(**options)
-    except TypeError as error:
-        raise ModelError(f"{name} cannot be called with num_classes alone ({error}); change its arguments") from None
-    network = factory(**options)
-    if not isinstance(network, nn.Module):
-        raise ModelError(f"{name} gave a {type(network).__name__}; it should give a torch.nn.Module")
+    network = build_module(name, **options)
     published = getattr(network, "pretrained_cfg", {})
     return Backbone(
         network,

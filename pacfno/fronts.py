@@ -6,7 +6,7 @@ The table names its modules and imports none, so that `--help` needs no torch.
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
-from pacfno.parts import import_part
+from pacfno.parts import build_module
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,9 +38,9 @@ def find_front(name: str) -> Front:
 
 
 def create_front(size: int, config: "ModelConfig") -> "nn.Module":
-    front = find_front(config.front)
-    factory = resolve_name(front.factory) if config.front in FRONTS else import_part(front.factory)
-    return factory(size, **{key: getattr(config, key) for key in front.options})
+    if front := FRONTS.get(config.front):
+        return resolve_name(front.factory)(size, **{key: getattr(config, key) for key in front.options})
+    return build_module(config.front, size)
 
 
 def unused_options(name: str) -> list[str]:

@@ -4,6 +4,7 @@ A configuration that the caller gives may import them. A model file may not, unl
 """
 
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Iterable
@@ -45,6 +46,23 @@ def import_part(name: str) -> Any:
         raise ModelError(f"{name} is a {type(part).__name__}; name a function or a class")
     _imported[name] = part
     return part
+
+
+def build_module(name: str, *arguments: Any, **options: Any) -> Any:
+    """The backbone or the front that a part makes."""
+    from torch import nn  # which checking a configuration does without
+
+    factory = import_part(name)
+    if isinstance(factory, nn.Module):
+        raise ModelError(f"{name} is a module already; name a function or a class that makes one")
+    try:
+        inspect.signature(factory).bind(*arguments, **options)
+    except TypeError as error:
+        given = " and ".join(options) or "the size"
+        raise ModelError(f"{name} cannot be called with {given} alone ({error}); change its arguments") from None
+    if not isinstance(module := factory(*arguments, **options), nn.Module):
+        raise ModelError(f"{name} gave a {type(module).__name__}; it should give a torch.nn.Module")
+    return module
 
 
 def callable_part(name: str) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pacfno.errors import DamagedFile, ModelError
 from pacfno.hub import CONFIG, WEIGHT_FILES
-from pacfno.saving import deserialise
+from pacfno.saving import FORMAT, deserialise
 
 CURE = "give a state_dict, or a checkpoint that holds one"
 MAX_DEPTH = 5  # of dictionaries in dictionaries
@@ -113,6 +113,8 @@ def _load(path: Path) -> Any:
         tensors, metadata = deserialise(path)
         if metadata.get("format") == "pacfno-checkpoint":
             raise ModelError(f"{path} is for resuming its run; finish the run, and give its folder")
+        if metadata.get("format") == FORMAT:  # its front would be lost
+            raise ModelError(f"{path} is a pacfno model; open it with `pacfno.load`")
         return tensors
     if path.suffix == ".onnx" or _is_torchscript(path):
         raise ModelError(f"{path} is an exported program, not a weights file; {CURE}")

@@ -13,7 +13,10 @@ from cluster.config.keys import fields, takes_list, takes_only_lists
 from cluster.errors import RunError
 from pacfno.errors import suggestion
 
-MODEL_HELP = "a run folder or model.safetensors, local or s3://, or a backbone's name for its Resize baseline"
+MODEL_HELP = (
+    "a run folder, model.safetensors or another program's weights FILE[,backbone=NAME][,classes=FILE], local or s3://; "
+    "hf-hub:OWNER/NAME; or a backbone's name for its Resize baseline"
+)
 
 
 PLACEHOLDERS = {"out": "DIR", "draw": "DIR", "imagenet_c": "DIR", "space": "FILE", "sheet": "FILE", "sr": "FILE"}

@@ -119,6 +119,8 @@ def test_published_weights_with_new_layers_name_the_same_run(project, shards):
         ("--loss my_prats:focal", "no module my_prats; install it, or put it in the working folder"),
         ("--loss focal", "module:name"),
         ("--model.front my_parts:back", "has no attribute 'back'"),
+        ("--model.front my_parts:focal", "cannot be called with the size alone"),
+        ("--model.front my_parts:tilt", "is a module already"),
         ("--loss my_parts:detached", "with a gradient"),
         ("--loss my_parts:tilt", "should take logits and targets"),
         ("--augment.transform my_parts:scaled", "uint8 tensor.*not torch.float32"),

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 from collections import OrderedDict, defaultdict
 from pathlib import Path
 
@@ -15,12 +16,12 @@ import torch
 from torch import nn
 
 import pacfno
-from cluster.cli import evaluate, predict
+from cluster.cli import evaluate, predict, train
 from cluster.runs.models import open_model, starting_weights
 from pacfno import ModelError, to_wavecnet
 from pacfno.config import ModelConfig
 from pacfno.pretrained import start_model
-from tests.making import COLOURS, picture, put
+from tests.making import COLOURS, TINY, options, picture, put
 
 BACKBONE, CLASSES = "test_resnet", sorted(COLOURS)
 
@@ -196,3 +197,17 @@ def test_a_model_on_the_hub_brings_its_classes_size_and_normalisation(on_the_hub
     assert model.classes == tuple(CLASSES) and model.size == 48
     with pytest.raises(ModelError, match="cannot fetch hf-hub:someone/else"):
         open_model("hf-hub:someone/else")
+
+
+def test_a_run_on_a_backbone_from_the_hub_opens_without_it(on_the_hub, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("cluster.training.report.write_report", lambda *_: "")
+    (name, own), run = on_the_hub, tmp_path / "run"
+    given = {"model.backbone": name, "model.pretrained": "true", "model.size": "null", "teacher": name, "distill": 1}
+    frozen = {"stage1.epochs": 0, "stage2.epochs": 0.2, "stage2.backbone_lr": 0, "workers": 1}
+    train.main(options(TINY | given | frozen | {"recipe": "demo", "data": shards.location, "out": run}))
+    shutil.rmtree(tmp_path / "hub")
+    model = pacfno.load(run)
+    assert model.size == 48 and model.mean.flatten().tolist() == pytest.approx([0.1, 0.2, 0.3])
+    assert torch.equal(model.backbone.fc.weight, own.fc.weight)
+    with pytest.raises(ModelError, match="is a pacfno model"):
+        pacfno.from_weights(run)
