@@ -78,7 +78,8 @@ class Designer:
 
     def design(self, shards: ShardSet, note: Callable[[str], None]) -> Design:
         recipe, options = self.recipe, self.options
-        plan = self._plan(shards, recipe.holdout or HOLDOUTS[0], note)
+        can_hold_out = "train" in shards.manifest.splits and held_out(shards, HOLDOUTS[0]).images
+        plan = self._plan(shards, recipe.holdout or (HOLDOUTS[0] if can_hold_out else 0), note)
         if earlier := self._earlier(plan):
             return earlier
         ranking = choose_ranking(options.rank_on, recipe.holdout, shards, list(self.starts.values()), note)

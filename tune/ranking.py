@@ -83,14 +83,15 @@ def choose_ranking(
     ranking, chosen = next(own for own in options if own.images >= most), bool(holdout) or rank_on != "auto"
     held = hold_out(shards.index("train")["label"], ranking.holdout)
     seen = any(_knows_classes(*start, shards) or _was_trained_on(start[0], shards, "train", held) for start in starts)
-    if rank_on == "val" or (seen and not chosen and _has_validation(shards)):
-        half = ranking_half(shards)
+    half = ranking_half(shards) if _has_validation(shards) else np.zeros(0, bool)
+    if rank_on == "val" or (not chosen and half.any() and (seen or ranking.images < LEAST_IMAGES <= half.sum())):
         if not chosen:
-            note("The starting weights may have seen the training images, so half of val ranks the trials.")
+            reason = "The starting weights may have seen the" if seen else "There are few"
+            note(f"{reason} training images, so half of the validation split ranks the trials.")
         ranking = Ranking(0, int(half.sum()))
         seen = any(_was_trained_on(config, shards, "val", half) for config, _ in starts)
     if not ranking.images:
-        raise RunError("every class has one image to rank trials on, and none to spare; add more")
+        raise RunError("no class has an image to spare for ranking the trials; add more")
     if seen or ranking.images < LEAST_IMAGES:
         flaw = "the starting weights may have seen" if seen else "chance would decide on"
         problem = f"{flaw} the {ranking.describe()} that rank the trials"

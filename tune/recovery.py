@@ -83,7 +83,8 @@ def _starting_file(plan: TrainingPlan) -> bytes:
     assert weights is not None
     head, changed = f"{trained.head}.", ("wavelet", "mode", "size")
     tensors = {key: own for key, own in weights.tensors.items() if weights.classes or not key.startswith(head)}
-    tensors |= {key: own for key, own in trained.backbone.state_dict(prefix="backbone.").items() if head not in key}
+    layers = trained.backbone.state_dict(prefix="backbone.")
+    tensors |= {key: own for key, own in layers.items() if not key.startswith(head)}
     config = weights.config.model_copy(update={key: getattr(trained.config, key) for key in changed})
     model = original_model(Weights(tensors, weights.classes or ("",), config))
     model.trained_on = plan.inherited

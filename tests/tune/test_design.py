@@ -52,8 +52,10 @@ def test_the_objective_is_what_the_recipe_trains_for(plenty):
     assert replace(usual, metric="top1").result(rows)["objective"] == 100
 
 
-def test_few_images_are_held_out_more_and_too_few_are_refused(plenty, shards, capsys):
+def test_few_images_are_held_out_more_and_too_few_are_refused(plenty, shards, tmp_path, capsys):
     assert designed(plenty).ranking == (0.3, 36)
+    source = class_folders(tmp_path / "mostly-val", train=4, val=20)
+    assert designed(prepare.shard(str(source), str(tmp_path / "shards"))).ranking == (0, 30)
     with pytest.raises(RunError, match=r"chance would decide on the 15 held-out .* give --rank_on holdout"):
         designed(shards)
     assert designed(shards, rank_on="holdout").ranking.images == 15 and "chance" in capsys.readouterr().out
