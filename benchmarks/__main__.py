@@ -14,6 +14,7 @@ GROUPS = (
     "wavelets",
     "training",
     "commands",
+    "sweeps",
     "evaluation",
     "results",
     "loading",

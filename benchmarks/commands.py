@@ -16,7 +16,6 @@ from pacfno.model import Classifier
 from pacfno.saving import to_bytes
 
 LARGE_PHOTOS = 16
-BRIEF = "--stage1.epochs 0.03 --stage2.epochs 0.03"  # so that a trial is all overhead
 
 
 def main() -> None:
@@ -42,11 +41,10 @@ def main() -> None:
             "evaluate . --data small --resolutions 57 --out measured": "4 of those large photos, with the report",
             "export . model.onnx --size 57": "",
             "train --out run": "the demo",
-            **{f"sweep {BRIEF} --trials {n} --out sweep{n}": f"the demo, {n} trials of 2 steps" for n in (2, 6)},
         }
         heading("`pacfno`; the model is PAC-FNO + ResNet-18", "Input", "Seconds")
         for command, note in commands.items():
             began = time.perf_counter()
             program = Path(sys.executable).with_name("pacfno")
             subprocess.run([program, *command.split()], cwd=folder, check=True, capture_output=True)
-            row(f"`{command.replace(BRIEF, '…')}`", note, f"{time.perf_counter() - began:.1f}")
+            row(f"`{command}`", note, f"{time.perf_counter() - began:.1f}")
