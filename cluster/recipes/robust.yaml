@@ -8,6 +8,7 @@ distill: 1
 distill_features: 2  # this is what teaches under a new head; the model's own clean answer did harm there
 zero_head: true  # timm's logits for a few classes start large, and their gradients would wreck the features
 blend: 0.15
+balance: auto
 curve_points: 3
 model: {backbone: tf_efficientnet_b0.ns_jft_in1k}
 stage2: {epochs: 3, min_steps: 400, lr: 3.0e-3, backbone_lr: 2.0e-4}

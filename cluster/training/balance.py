@@ -21,6 +21,8 @@ def with_balance(config: Config, shards: ShardSet, note: Callable[[str], None]) 
     if shards.kind == "boxes":
         return config
     counts = class_counts(shards)
+    if not counts.any():  # only a teacher labels the images
+        return config.model_copy(update={"balance": False})
     common, rare = counts.argmax(), np.where(counts > 0, counts, counts.max() + 1).argmin()
     unbalanced = bool(counts[common] >= UNBALANCED * counts[rare])
     balance = unbalanced if config.balance == "auto" else config.balance

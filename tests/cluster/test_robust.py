@@ -104,6 +104,7 @@ def test_unlabelled_images_alone_teach_a_new_model_and_none_of_the_validation_is
     shutil.copytree(source / "val", tmp_path / "labelled" / "val")
     options = TINY | {"stage1.epochs": 12, "stage2.epochs": 0, "model.front": "resize", "workers": 1, "seed": 1}
     options |= {"data": tmp_path / "labelled", "unlabelled": source, "teacher": teacher, "distill": 1}
+    options |= {"balance": "auto"}
     run = pacfno.train("demo", **options, out=tmp_path / "run", verbose=True)
     assert "Left out 24 of the unlabelled images" in capsys.readouterr().out
     assert run.results["images_seen"] == 12 * 56 and run.rows[-1]["metrics"]["top1"] > 80
