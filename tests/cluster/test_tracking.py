@@ -14,7 +14,8 @@ from cluster.errors import Stopped
 from cluster.runs.folder import RunFolder
 from cluster.training import tracking, trainer
 from tests.making import TINY, options, tiny_plan
-from tests.processes import Command, answers, free_port
+from tests.processes import Command, answers, free_port, run
+from tests.tune.test_sweep import sweep, trials
 
 mlflow = pytest.importorskip("mlflow")
 wandb = pytest.importorskip("wandb")
@@ -114,10 +115,23 @@ def test_trials_that_start_at_once_are_children_of_one_run(client, shards, tmp_p
     threads = [threading.Thread(target=trial, args=(plan,)) for plan in plans]
     for act in (threading.Thread.start, threading.Thread.join):
         list(map(act, threads))
-    runs = {run.info.run_name: run for run in client.runs()}
+    runs = {own.info.run_name: own for own in client.runs()}
     assert len(client.runs()) == 4 and set(runs) == {"sweep", "trial-000", "trial-001", "trial-002"}
     parents = Counter(run.data.tags.get("mlflow.parentRunId") for run in runs.values())
     assert parents == {None: 1, runs["sweep"].info.run_id: 3}
+
+
+def test_the_sweep_command_records_each_trials_settings_and_curves(client, waves, tmp_path):
+    space, out = "stage2.lr: {low: 1.0e-3, high: 1.0e-2}", tmp_path / "search"
+    run(*sweep(waves.location, out, space, tmp_path, trials=2, track="mlflow", holdout=0.25, **SHORT))
+    runs = {own.info.run_name: own for own in client.runs()}
+    assert set(runs) == {"search", "trial-000", "trial-001"}
+    for number, row in enumerate(trials(out)):
+        own = runs[f"trial-00{number}"]
+        assert own.data.tags["mlflow.parentRunId"] == runs["search"].info.run_id
+        assert float(own.data.params["stage2.lr"]) == pytest.approx(float(row["stage2.lr"]))
+        assert history(client, own, "loss") and own.info.status != "RUNNING"
+    assert history(client, runs["trial-000"], "loss") == losses(RunFolder(str(out / "trials/000")))
 
 
 def wandb_records(file):
