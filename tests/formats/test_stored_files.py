@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import pacfno
+from cluster.config import recipes
 from cluster.errors import RunError
 from cluster.runs.folder import RunFolder
 from cluster.runs.results import read_results
@@ -19,6 +20,9 @@ from data_shards.manifest import ShardSet
 from pacfno.saving import serialise
 from tests.data_shards.test_writer import stored
 from tests.making import TINY, put, tiny_run
+from tune import study
+from tune.config import SweepConfig
+from tune.design import Designer
 
 PROBE = torch.linspace(0, 1, 192).view(1, 3, 8, 8)
 
@@ -86,6 +90,18 @@ def test_the_same_command_finds_a_run_under_the_name_that_an_earlier_release_gav
     (folder / "model.safetensors").unlink()
     assert pacfno.train("demo", **TINY | expected["keys"] | {"data": "shards", "workers": 1}).folder == str(folder)
     assert pacfno.load(folder)(PROBE)[0].tolist() == pytest.approx(expected["logits"], abs=1e-2)
+
+
+def test_a_sweep_of_0_2_1_is_found_and_goes_on_under_its_own_rules(expected, monkeypatch):
+    monkeypatch.setenv("PACFNO_STORAGE", "home")
+    shutil.unpack_archive(Path(__file__).with_name("v1-sweep.zip"), "home/sweeps")
+    folder = Path("home/sweeps/sweep").rename("home/sweeps/pacfno-test_resnet-0123abcd").resolve()
+    recipe = recipes.configure("demo", TINY | {"data": "shards", "batch_size": 4})
+    design = Designer(recipe, SweepConfig()).design(ShardSet("shards"), print)
+    assert design.choose_folder().location == str(folder) and "augment.flip" not in design.space.distributions
+    assert design.objective.describe() == "top-1 at 8, 16, 32 px"
+    (first,) = study.outcomes(study.open_study(study.Journal(design.choose_folder())))
+    assert (first.status, first.objective, first.values["stage2.lr"]) == ("complete", 100, 3e-3)
 
 
 def test_version_3_shards_and_a_models_record_of_them_open_whole(tmp_path, monkeypatch):
