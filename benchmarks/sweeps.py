@@ -1,4 +1,4 @@
-"""What a sweep's trial costs beyond its steps: planning, three validations, checkpoints and the model file."""
+"""What a sweep's trial costs beyond its steps: planning, validation, checkpoints and the model file."""
 
 import csv
 import statistics
@@ -17,8 +17,11 @@ from cluster.runs.folder import RunFolder
 from data_shards.prepare import open_data
 
 TRIALS = 12
-# The demo's default space, with the fewest steps that leave room for both rungs.
-BRIEF = ("--stage1.epochs", "0", "--stage2.epochs", "0.14", "--log_every", "1")
+# The demo in its default space. Four steps are the fewest that leave room for both rungs.
+LENGTHS = {
+    "2 steps, 1 validation": "--stage1.epochs 0.03 --stage2.epochs 0.03",
+    "4 steps, up to 3 validations": "--stage1.epochs 0 --stage2.epochs 0.14",
+}
 
 
 def ended(folder: Path) -> list[dict[str, str]]:
@@ -41,11 +44,11 @@ def cpu_seconds(command: psutil.Process) -> float:
     return total
 
 
-def main() -> None:
-    open_data("demo")
+def measure(length: str) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as name:
         folder, began = Path(name), time.perf_counter()
-        words = [Path(sys.executable).with_name("pacfno"), "sweep", *BRIEF, "--trials", str(TRIALS), "--out", name]
+        options = f"{length} --log_every 1 --trials {TRIALS}".split()
+        words = [Path(sys.executable).with_name("pacfno"), "sweep", *options, "--out", name]
         marks: dict[int, tuple[float, float]] = {}  # trials ended -> seconds, and CPU seconds
         with psutil.Popen(words, stdout=subprocess.PIPE, text=True) as command:
             for line in command.stdout:
@@ -54,22 +57,26 @@ def main() -> None:
                 elif line.split()[1:2] in (["complete"], ["pruned"]):
                     marks[len(marks) + 1] = time.perf_counter() - began, cpu_seconds(command)
         if command.returncode or len(marks) < TRIALS or at_once > TRIALS / 3:
-            raise RuntimeError(f"the sweep failed, or ran too many of its {TRIALS} trials at once to reuse a worker")
+            raise RuntimeError(f"the sweep failed, or had too many cores for its {TRIALS} trials to reuse a worker")
         whole = time.perf_counter() - began
         # Each worker's first trial starts its processes.
         warm = [(float(own["seconds"]), step_seconds(folder, own)) for own in ended(folder)[at_once:]]
-    overheads = [seconds - steps for seconds, steps in warm]
+    beyond = [seconds - steps for seconds, steps in warm]
     first, last = at_once, TRIALS - at_once  # between these, every worker is warm and busy
-    cpu = (marks[last][1] - marks[first][1]) / (last - first)
-    heading(f"A sweep of the demo, {TRIALS} trials of 4 steps, {at_once} at a time", "Seconds")
-    row("From the command to the first trial's end", f"{marks[1][0]:.1f}")
-    row("A later trial's steps", f"{statistics.mean(steps for _, steps in warm):.2f}")
-    row(
-        "A later trial beyond its steps",
-        f"{statistics.mean(overheads):.2f} ({min(overheads):.2f}–{max(overheads):.2f})",
-    )
-    row(
-        "CPU time of all processes for each trial, with its steps",
-        f"{cpu:.2f}",
-    )
-    row("From the last trial's end to the exit, with the comparison and the report", f"{whole - marks[TRIALS][0]:.1f}")
+    apart, cpu = ((late - early) / (last - first) for early, late in zip(marks[first], marks[last], strict=True))
+    return {
+        "From the command to the first trial's end": f"{marks[1][0]:.1f}",
+        "A later trial's steps": f"{statistics.mean(steps for _, steps in warm):.2f}",
+        "A later trial beyond its steps": f"{statistics.mean(beyond):.2f} ({min(beyond):.2f}–{max(beyond):.2f})",
+        f"What one more trial adds to the sweep, {at_once} at a time": f"{apart:.2f}",
+        "CPU time of all processes for each trial, with its steps": f"{cpu:.2f}",
+        "From the last trial's end to the exit, with the comparison and the report": f"{whole - marks[TRIALS][0]:.1f}",
+    }
+
+
+def main() -> None:
+    open_data("demo")
+    columns = list(map(measure, LENGTHS.values()))
+    heading(f"Seconds, in a sweep of {TRIALS} trials of the demo", *LENGTHS)
+    for name in columns[0]:
+        row(name, *(column[name] for column in columns))
