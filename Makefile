@@ -8,8 +8,6 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[corruptions,detection,export,meshes,mlflow,sr,wandb,dev]'
-	@# The corruptions extra brings an OpenCV that needs a screen's libraries. This build does not.
-	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	touch $@
 
 train: install

@@ -92,10 +92,8 @@ head_setup_commands:
   - >-
     cd ~/pacfno && ~/venv/bin/pip install -q -e '.[corruptions,detection,export,meshes,sr]'
     ray==2.61.0 torch==2.14.1 torchvision==0.29.1
-  # The corruptions extra brings an OpenCV that needs a screen's libraries. A second `ray up` keeps the version.
-  - ~/venv/bin/pip uninstall -q -y opencv-python && touch ~/pacfno-requirements.txt
-  - ~/venv/bin/pip install -q --force-reinstall --no-deps -c ~/pacfno-requirements.txt opencv-python-headless
-  - ~/venv/bin/pip freeze --all --exclude-editable > ~/pacfno-requirements.txt
+  # That OpenCV needs a screen's libraries. The corruptions extra brings another, which does not.
+  - ~/venv/bin/pip freeze --all --exclude-editable --exclude opencv-python > ~/pacfno-requirements.txt
 
 worker_setup_commands:
   - ~/venv/bin/pip install -q --no-deps -r ~/pacfno-requirements.txt -e ~/pacfno

@@ -38,7 +38,7 @@ def library() -> dict[str, Callable[..., Any]]:
             raise DataError("corruptions need an extra; run `pip install 'pacfno[corruptions]'`") from None
         raise DataError(
             f"OpenCV does not load here ({error}); on a machine without a screen, run "
-            "`pip install --force-reinstall --no-deps opencv-python-headless`"
+            "`pip install --force-reinstall --no-deps opencv-contrib-python-headless`"
         ) from None
     cv2.setNumThreads(0)  # images are spread over processes already
     return corruption_dict
