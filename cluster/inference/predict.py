@@ -21,7 +21,9 @@ from data_shards import storage
 from data_shards.errors import DataError
 from data_shards.parallel import usable_cores
 from pacfno.model import Model
+from pacfno.onnx_backbone import fastest_backbone
 
+MANY = 200  # inputs, which repay the second that it takes to hand a backbone to onnxruntime
 Record = dict[str, Any]  # `image`, with its `resolution` and `predictions`, or its `error`
 
 
@@ -36,6 +38,8 @@ def predict(model: Model, images: Any, config: PredictionConfig) -> list[Record]
     model = copy(model)
     model.white_level = config.white_level or model.white_level
     with ThreadPoolExecutor(usable_cores()) as pool, cudnn_settings(), torch.no_grad():
+        if not context.on_gpu and len(sources) >= MANY:
+            model._modules = model._modules | {"backbone": fastest_backbone(model, pool)}  # `copy` shares the table
         groups = (sources[first : first + size] for first in range(0, len(sources), size))
         records = [record for group in groups for record in _predict_batch(model, group, config, context, pool)]
     if config.draw:
