@@ -16,6 +16,7 @@ GROUPS = (
     "commands",
     "sweeps",
     "evaluation",
+    "prediction",
     "results",
     "loading",
     "handover",

@@ -35,7 +35,6 @@ def main() -> None:
             "shard photos shards": f"{2 * count} photos",
             "shard large small --short_side 320": large,
             "inspect shards --sheet sheet.png": f"{2 * count} photos",
-            "predict . photos/val/class0/0.jpg": "1 photo",
             "predict . large": large,
             "predict . photos/val": f"{count} photos",
             "evaluate . --data small --resolutions 57 --out measured": "4 of those large photos, with the report",

@@ -1,4 +1,4 @@
-"""An evaluation's clean pass, from shards to counts, beside the bare model on tensors in memory."""
+"""An evaluation's passes, from shards to counts, beside the bare model on tensors in memory."""
 
 import tempfile
 from functools import partial
@@ -13,6 +13,7 @@ from cluster.evaluation.config import EvaluationConfig
 from cluster.evaluation.evaluator import Evaluator
 from cluster.evaluation.plan import plan_evaluation
 from data_shards.parallel import usable_cores
+from data_shards.sources.imagenet_c import MIXED
 from pacfno.config import ModelConfig
 from pacfno.model import Classifier
 
@@ -27,16 +28,18 @@ def infer(model: torch.nn.Module, count: int) -> None:
 
 
 def main() -> None:
-    heading("Evaluation of ResNet-18, float32", "Views/s", "Of the bare model")
+    heading("Evaluation of ResNet-18, float32", "Views/s", "Of the bare model", "Of the clean rate")
     bare = timm.create_model("resnet18").eval().to(DEVICE, memory_format=torch.channels_last)
     with photo_shards() as shards, tempfile.TemporaryDirectory() as folder:
         models = {"bare": Classifier(ModelConfig(front="resize"), shards.classes)}
         # One resolution is the worst case: with more, each decode serves several views.
-        plan = plan_evaluation(models, EvaluationConfig(out=f"{folder}/out", resolutions=(224,)), shards, print)
+        config = EvaluationConfig(out=f"{folder}/out", resolutions=(224,), corruptions=(MIXED,))
+        plan = plan_evaluation(models, config, shards, print)
         evaluator = Evaluator(plan, Context(device=DEVICE, cores=usable_cores()))
         views = shards.split("val").count
         infer(bare, 2 * BATCH)
-        times = in_turn(
-            {"ours": partial(evaluator.measure, "clean", "clean"), "bare": partial(infer, bare, views)}, 3, False
-        )
-        row("At 224 px alone", rate(views, times["ours"]), speed_ratio(*times.values()))
+        passes = {"clean": ("clean", "clean"), "mixed": ("corruption", MIXED)}
+        rivals = {name: partial(evaluator.measure, *own) for name, own in passes.items()}
+        clean, mixed, peer = in_turn(rivals | {"bare": partial(infer, bare, views)}, 3, False).values()
+        row("At 224 px alone", rate(views, clean), speed_ratio(clean, peer), "")
+        row("Under `--corruptions mixed`", rate(views, mixed), speed_ratio(mixed, peer), speed_ratio(mixed, clean))

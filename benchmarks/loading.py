@@ -53,3 +53,6 @@ def main() -> None:
             )
             for name in sets:
                 row(f"{label}, {name}", rate(IMAGES, times[name]), speed_ratio(times[name], times["stock"]))
+    with photo_shards(48) as small, tempfile.TemporaryDirectory() as folder:
+        times = in_turn({"ours": ours(repeated(small, IMAGENET, folder), [32]), "stock": stock(small, [32])})
+        row("32 px, both from 48-px images", rate(IMAGES, times["ours"]), speed_ratio(*times.values()))

@@ -155,15 +155,18 @@ def raw_file(folder: str) -> None:
 def generated_corruptions() -> None:
     crop = centre_view(as_tensor(Picture(photos()[0]).pixels()), corruptions.CROP).permute(1, 2, 0).contiguous().numpy()
 
-    def milliseconds(corrupt: Callable[[int], object]) -> str:
+    def milliseconds(corrupt: Callable[[int], object]) -> float:
         corrupt(1)  # the library compiles one of them
-        return f"{1e3 * statistics.fmean(cpu_seconds(partial(corrupt, own), 3) for own in SEVERITIES):.1f}"
+        return 1e3 * statistics.fmean(cpu_seconds(partial(corrupt, own), 3) for own in SEVERITIES)
 
-    heading("Corruption at 224 px, mean of the severities", "ms", "The library's own, where ours replaces it")
+    heading("Corruption at 224 px, mean of the severities", "ms", "The library's own")
+    times = {}
     for name in CORRUPTIONS:
-        ours = partial(corruptions.corrupted, crop, name, seed=0, position=0)
-        theirs = partial(corruptions.library()[name], Image.fromarray(crop))
-        row(name, milliseconds(ours), milliseconds(theirs) if name in FAST else "")
+        ours = milliseconds(partial(corruptions.corrupted, crop, name, seed=0, position=0))
+        times[name] = ours, milliseconds(partial(corruptions.library()[name], Image.fromarray(crop)))
+        if name in FAST:
+            row(name, *(f"{own:.1f}" for own in times[name]))
+    row(f"The mean of all {len(times)}", *(f"{mean:.1f}" for mean in np.mean(list(times.values()), axis=0)))
 
 
 def main() -> None:
