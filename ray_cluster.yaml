@@ -82,16 +82,17 @@ setup_commands:
   - echo 'export RAY_AUTOSCALER_RECONCILE_REQUEST_STATUS_TIMEOUT_S=60' >> ~/pacfno.env
   - grep -q pacfno.env ~/.bashrc || echo '. ~/pacfno.env' >> ~/.bashrc
   # Ubuntu updates itself at boot, and apt has no option to wait for the lock on its lists.
+  # The image's Python is too old, and Ray wants the same patch release on every node.
   - >-
     test -x ~/venv/bin/pip ||
     { for attempt in $(seq 120); do sudo apt-get update &&
-    sudo DEBIAN_FRONTEND=noninteractive apt-get install -y python3-venv python3-dev && break; sleep 5; done;
-    python3 -m venv ~/venv; }
+    sudo DEBIAN_FRONTEND=noninteractive apt-get install -y pipx && break; sleep 5; done;
+    pipx run uv venv --seed --managed-python --python 3.14.8 ~/venv; }
 
 head_setup_commands:
   - >-
     cd ~/pacfno && ~/venv/bin/pip install -q -e '.[corruptions,detection,export,meshes,sr]'
-    ray==2.61.0 torch==2.14.1 torchvision==0.29.1
+    ray==2.61.0 torch==2.16.0 torchvision==0.29.2
   # That OpenCV needs a screen's libraries. The corruptions extra brings another, which does not.
   - ~/venv/bin/pip freeze --all --exclude-editable --exclude opencv-python > ~/pacfno-requirements.txt
 

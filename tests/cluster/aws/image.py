@@ -1,4 +1,4 @@
-"""The machine image: a home folder in which `apt-get`, `python3 -m venv` and `pip` work without a network."""
+"""The machine image: a home folder in which `apt-get`, `uv venv` and `pip` work without a network."""
 
 import shutil
 import sys
@@ -13,7 +13,7 @@ SYSTEM = {
     # As at boot, when Ubuntu updates itself.
     "apt-get": """echo "$*" >> ~/apt.log
 [ $(wc -l < ~/apt.log) -gt 1 ] || { echo 'E: Could not get lock /var/lib/apt/lists/lock'; exit 100; }""",
-    "python3": '[ "$1 $2" = "-m venv" ] && grep -q python3-venv ~/apt.log && mv ~/unborn-venv "$3"',
+    "pipx": '[ "$1 $2 $3 $4" = "run uv venv --seed" ] && grep -q pipx ~/apt.log && mv ~/unborn-venv "${!#}"',
 }
 VENV = {
     # The packages are the tests' own. Installing is only noted.
