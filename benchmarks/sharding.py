@@ -1,5 +1,6 @@
 """Sharding, checks included: class folders beside decoding them once, and other layouts beside class folders."""
 
+import multiprocessing
 import os
 import resource
 import shutil
@@ -24,6 +25,7 @@ from data_shards.prepare import shard
 COPIES = (1, 19)  # of the photos for training, beside one for validation: ten times as many in all
 ROW_GROUP = 100  # as Hugging Face writes images
 ROUNDS = 3
+FORK = multiprocessing.get_context("fork")
 
 
 def decode(file: Path) -> None:
@@ -31,7 +33,7 @@ def decode(file: Path) -> None:
 
 
 def decode_all(files: list[Path]) -> None:
-    with ProcessPoolExecutor(usable_cores()) as pool:
+    with ProcessPoolExecutor(usable_cores(), FORK) as pool:
         list(pool.map(decode, files, chunksize=64))
 
 
@@ -89,7 +91,7 @@ def shard_once(source: str, out: str, cpu: list[float]) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        with ProcessPoolExecutor(1) as maker:  # so that making the sources leaves this process's memory as it is
+        with ProcessPoolExecutor(1, FORK) as maker:  # so that making the sources leaves this process's memory as it is
             small, large = maker.map(layouts, (Path(folder, str(copies)) for copies in COPIES), COPIES)
         os.sync()  # or the sources, just written, are flushed while the shards are
         out, files = f"{folder}/out", list(Path(large["Class folders"]).rglob("*.jpg"))

@@ -14,6 +14,7 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from data_shards.errors import DataError, TransientError
+from data_shards.parallel import START_METHOD
 
 # Patience is counted in the watchdog's own ticks, so that suspending the whole job, or the laptop, uses none.
 TICK_SECONDS = 1.0
@@ -66,11 +67,11 @@ class Channel:
 class LoaderPool:
     """Processes that read and decode for any number of loaders. With none, each loader works in its own process.
 
-    They start on entering the `with` block, or else on first use, by multiprocessing's `start_method` or its
-    default. They end on `close()`, when the pool is collected, or with their parent. A closed pool starts anew.
+    They start on entering the `with` block, or else on first use, by `start_method`, which on Linux is fork.
+    They end on `close()`, when the pool is collected, or with their parent. A closed pool starts anew.
     """
 
-    def __init__(self, processes: int, start_method: str | None = None) -> None:
+    def __init__(self, processes: int, start_method: str | None = START_METHOD) -> None:
         if processes < 0:
             raise DataError(f"the number of loader processes must be 0 or more, not {processes}")
         self.processes, self.start_method = processes, start_method

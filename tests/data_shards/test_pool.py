@@ -281,3 +281,14 @@ def test_processes_end_with_their_parent(shards, method, killed):
         assert program.finish(60) == -9 * killed
         wait_until(lambda: all(map(gone, pids)), "the loader processes to end", 20)
         assert "Traceback" not in program.output
+
+
+def test_a_script_needs_no_main_guard(colours, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "from data_shards import ShardLoader, prepare\n"
+        "print('began')\n"
+        f"shards = prepare.shard({str(colours)!r}, {str(tmp_path / 'shards')!r})\n"
+        "print(sum(len(batch.targets) for batch in ShardLoader(shards, 'train', 8, [8], workers=2).epoch()), 'seen')\n"
+    )
+    with Command(sys.executable, str(script), cwd=ROOT) as program:
+        assert program.finish(60) == 0 and program.output.count("began") == 1 and "48 seen" in program.output
