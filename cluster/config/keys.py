@@ -3,7 +3,7 @@
 import os
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -11,8 +11,6 @@ from pydantic.fields import FieldInfo
 
 from cluster.errors import RunError
 from pacfno.errors import suggestion
-
-Settings = TypeVar("Settings", bound=BaseModel)
 
 
 def fields(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -41,7 +39,7 @@ def check_names(schema: type[BaseModel], keys: Mapping[str, Any], where: str = "
             raise RunError(f"unknown key {key}{where}{suggestion(key, known)}; --help lists the keys")
 
 
-def build(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
+def build[Settings: BaseModel](schema: type[Settings], values: Mapping[str, Any]) -> Settings:
     """Settings from flat values. A mistake is one line that names its key."""
     check_names(schema, values)
     tree: dict[str, Any] = {}

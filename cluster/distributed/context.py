@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,6 @@ from torch import Tensor, nn
 from cluster.config.training import Precision
 from cluster.errors import Stopped
 from cluster.events import OnEvent, ignore
-
-Item = TypeVar("Item")
 
 CPU = torch.device("cpu")
 MAX_LOADER_PROCESSES = 16
@@ -88,7 +86,7 @@ class Context:
         """Agreeing through NCCL would make the host wait for the device."""
         return dist.new_group(backend="gloo")
 
-    def until_stopped(self, batches: Iterable[Item]) -> Iterator[Item]:
+    def until_stopped[Item](self, batches: Iterable[Item]) -> Iterator[Item]:
         """For a pass in which ranks go at their own pace. If any is asked to stop, all raise `Stopped`."""
         yield from takewhile(lambda _: not self.stop_requested(), batches)
         if any(self.gather(self.stop_requested())):

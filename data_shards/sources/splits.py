@@ -2,11 +2,8 @@
 
 import re
 from functools import lru_cache
-from typing import TypeVar
 
 from data_shards.manifest import Validation
-
-Samples = TypeVar("Samples")
 
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
@@ -60,7 +57,7 @@ def is_container(name: str) -> bool:
     return is_structural(name) or bool(CONTAINER_WORDS.intersection(words(name)))
 
 
-def with_validation(splits: dict[str, Samples]) -> tuple[dict[str, Samples], Validation]:
+def with_validation[Samples](splits: dict[str, Samples]) -> tuple[dict[str, Samples], Validation]:
     """Without a validation split, the test split is that. Without either, one is to be held out."""
     ordered = {name: splits[name] for name in SPLITS if name in splits} | splits
     if "val" not in splits and "test" in splits:

@@ -5,7 +5,7 @@ keys: a pool is swapped, and elsewhere the low band is hooked before or after a 
 """
 
 from functools import partial
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from timm.layers import BlurPool2d, Conv2dSame
 from torch import Tensor, fx, nn
@@ -17,8 +17,6 @@ from pacfno.wavelets.layers import WaveletDownsample
 from pacfno.wavelets.tracing import CONVOLUTIONS, NORMS, ConversionError, Edit, Trace, each, function_name
 from pacfno.wavelets.transform import crop
 from pacfno.wavelets.widening import widenings
-
-Network = TypeVar("Network", bound=nn.Module)
 
 POOLS = {nn.MaxPool1d: 1, nn.MaxPool2d: 2, nn.MaxPool3d: 3, nn.AvgPool1d: 1, nn.AvgPool2d: 2, nn.AvgPool3d: 3}
 ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
@@ -37,7 +35,7 @@ class CroppedPool(nn.Module):
         return crop(self.layer(x), [(length - offset + 1) // 2 for length, offset in sides])
 
 
-def to_wavecnet(model: Network, wavelet: str | None = "haar", mode: Mode = "low") -> Network:
+def to_wavecnet[Network: nn.Module](model: Network, wavelet: str | None = "haar", mode: Mode = "low") -> Network:
     """Replace the stride-2 steps of a torchvision or timm CNN by a wavelet's low band, in place.
 
     | Original                                      | Becomes                                   |
