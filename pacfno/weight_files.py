@@ -20,6 +20,7 @@ from pacfno.hub import CONFIG, WEIGHT_FILES
 from pacfno.saving import FORMAT, deserialise
 
 CURE = "give a state_dict, or a checkpoint that holds one"
+OLD_FORMAT = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # as it is pickled, at the start
 MAX_DEPTH = 5  # of dictionaries in dictionaries
 CLASS_KEYS = ("classes", "class_names", "label_names", "class_to_idx", "label2id", "idx_to_class", "id2label")
 BACKBONE_KEYS = ("architecture", "arch", "model_name", "backbone", "model")
@@ -109,6 +110,11 @@ def _load(path: Path) -> Any:
         raise ModelError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise ModelError(f"{path} is a web page, not the weights; download the file that the page links to")
+    if OLD_FORMAT in start:
+        raise ModelError(
+            f"{path} is in the format of PyTorch before 1.6, which torch cannot read without letting it run code; "
+            "if you trust it, convert it: torch.save(torch.load(FILE, 'cpu', weights_only=False), NEW_FILE)"
+        )
     if start[8:9] == b"{":
         tensors, metadata = deserialise(path)
         if metadata.get("format") == "pacfno-checkpoint":

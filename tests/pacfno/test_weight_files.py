@@ -87,7 +87,7 @@ def test_each_layout_gives_the_network_that_was_saved(tmp_path, layout):
 )
 def test_a_head_whose_classes_are_named_carries_over(tmp_path, names):
     own = network()
-    start = started(saved(tmp_path, {"model": own.state_dict()} | names, _use_new_zipfile_serialization=False))
+    start = started(saved(tmp_path, {"model": own.state_dict()} | names))
     assert torch.equal(start.model.backbone.fc.weight, own.fc.weight.flip(0)) and not start.new_head
 
 
@@ -149,6 +149,16 @@ def test_a_refusal_names_the_cause(tmp_path, content, words):
     with pytest.raises(ModelError, match=words) as error:
         started(file)
     assert "\n" not in str(error.value) and not (tmp_path / "ran").exists()
+
+
+def test_the_old_format_is_refused_with_a_cure_that_works(tmp_path):
+    old = saved(tmp_path, (own := network()).state_dict(), _use_new_zipfile_serialization=False)
+    with pytest.raises(ModelError, match=r"before 1\.6") as error:
+        started(old)
+    exec(str(error.value).partition("convert it: ")[2], {"torch": torch, "FILE": old, "NEW_FILE": tmp_path / "new.pth"})
+    assert torch.equal(
+        started(str(tmp_path / "new.pth")).model.backbone.layer1[0].conv1.weight, own.layer1[0].conv1.weight
+    )
 
 
 def test_a_common_network_is_recognised_unless_another_has_its_shapes(tmp_path):
