@@ -14,7 +14,7 @@ train: install
 	$(BIN)/pacfno train
 
 test: install
-	$(BIN)/pytest -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' -n auto --maxprocesses 8 --dist loadfile
 
 test-cluster: install
 	$(BIN)/pytest -m slow

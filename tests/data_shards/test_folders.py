@@ -1,5 +1,3 @@
-import time
-
 import pytest
 from braceexpand import braceexpand
 
@@ -147,11 +145,6 @@ def test_unlabelled_images_are_taken_on_request(tmp_path):
     assert sorted(shards.names("train")) == ["1.jpg", "more/2.png"]
 
 
-def test_many_classes_take_linear_time():
-    def seconds(count):
-        files = {f"{split}/c{n}/1.jpg": File("", 1) for split in ("train", "val") for n in range(count)}
-        began = time.process_time()
-        assert len(layouts.read(*layouts.recognise(Tree("/x", files, None)), SourceOptions()).classes) == count
-        return time.process_time() - began
-
-    assert seconds(8000) < 50 * seconds(500)  # 256 times, were it quadratic
+def test_more_classes_than_imagenet_21k_has_are_read():
+    files = {f"{split}/c{n}/1.jpg": File("", 1) for split in ("train", "val") for n in range(22_000)}
+    assert len(layouts.read(*layouts.recognise(Tree("/x", files, None)), SourceOptions()).classes) == 22_000

@@ -75,6 +75,7 @@ def test_a_checkpoint_resumes_to_the_same_model_on_the_same_samples(expected):
 @pytest.mark.parametrize(
     ("content", "words"),
     [(serialise({}, {"format_version": "3"}), "format 3.*upgrade"), (b"cut", "damaged|not a whole")],
+    ids=["newer", "damaged"],
 )
 def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path, content, words):
     with pytest.raises((RunError, pacfno.ModelError), match=words):
