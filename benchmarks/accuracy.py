@@ -64,6 +64,8 @@ BRIEF = {"stage2.epochs": 0.5, "stage2.min_steps": 0}
 RESIZE, WAVELET = {"model.front": "resize"}, {"model.wavelet": "ch2.2"}
 FROZEN = {"stage2.backbone_lr": 0, "optimizer.front_lr_scale": 0.3}
 UNLABELLED = RESIZE | {"unlabelled": "unlabelled", "resolutions": [32], "native_sizes": False, "blend": 0.25}
+UNLABELLED |= {"stage2.epochs": 3}
+RECOVERY = {"resolutions": [], "stage2.min_steps": 0, "stage2.epochs": 1.5, "distill_features": 10}
 RESNET = {"model.backbone": "resnet18.tv_in1k", "stage2.backbone_lr": 1e-4}
 TABLES = {
     "imagenette": Table(
@@ -86,13 +88,7 @@ TABLES = {
         [
             Line("EfficientNet-B0", keys=UNLABELLED),
             Line("ResNet-18", keys=UNLABELLED | RESNET),
-            Line(
-                "ResNet-18, `ch2.2`",
-                keys=UNLABELLED
-                | RESNET
-                | WAVELET
-                | {"resolutions": [], "stage2.min_steps": 0, "stage2.epochs": 1.5, "distill_features": 10},
-            ),
+            Line("ResNet-18, `ch2.2`", keys=UNLABELLED | RESNET | WAVELET | RECOVERY),
         ],
     ),
 }
