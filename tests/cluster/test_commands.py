@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from data_shards import ShardLoader
 from data_shards.options import SourceOptions
 from data_shards.prepare import open_data
 from tests.making import COLOURS, TINY, options, picture, put, tiny_run
+from tests.processes import BIN
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +73,12 @@ def test_predict_takes_any_size_and_goes_on_after_a_bad_file(run, tmp_path, caps
     ]
     predict.main([run, str(tmp_path / "a [red].png")])
     assert "a [red].png" in capsys.readouterr().out
+
+
+def test_a_command_ends_with_its_own_message_and_nothing_more(run, tmp_path):
+    ended = subprocess.run([BIN / "pacfno", "predict", run, put(tmp_path / "a.jpg", b"cut")], capture_output=True)
+    (line,) = ended.stderr.decode().splitlines()
+    assert ended.returncode == 1 and line.startswith("error: ") and "a.jpg" in line
 
 
 def test_predict_sees_what_evaluation_does(run, colours, tmp_path, capsys):
