@@ -274,6 +274,7 @@ def test_synchronised_norms_keep_a_wavecnets_low_bands():
     assert shapes[0] == shapes[1] and isinstance(model.backbone.bn1, torch.nn.SyncBatchNorm)
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_a_compiled_run_learns_on_a_gpu(shards, tmp_path, precision):
