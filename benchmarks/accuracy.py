@@ -160,6 +160,10 @@ def scores(table: Table, line: Line, seed: int | None) -> list[float]:
     return json.loads(storage.read(plan.folder / file))
 
 
+def mean_scores(table: Table, line: Line) -> list[float]:
+    return np.mean([scores(table, line, seed) for seed in line.seeds or [None]], axis=0).tolist()
+
+
 def minutes(plan: TrainingPlan) -> float:
     """From one step at each resolution, so that a run which was stopped, or shared its machine, counts fairly."""
     running, (stage,) = trainer.Trainer(plan, RANK), plan.stages
@@ -179,7 +183,6 @@ def main() -> None:
     for name, table in TABLES.items():
         heading(f"Top-1 (%), {name}", "Seeds", "Images", "Minutes", *table.columns)
         for line in table.lines:
-            means = np.mean([scores(table, line, seed) for seed in line.seeds or [None]], axis=0)
-            plan = planned(table, line, 0)
+            means, plan = mean_scores(table, line), planned(table, line, 0)
             cost = (f"{plan.steps * plan.config.batch_size:,}", f"{minutes(plan):.1f}") if line.seeds else (0, 0)
             row(line.name, len(line.seeds), *cost, *(f"{mean:.1f}" for mean in means))
