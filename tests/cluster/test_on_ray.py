@@ -132,7 +132,7 @@ def broken_node():
         raise ImportError("libcuda.so.1 is missing")
 
 ray.init("local", include_dashboard=False, log_to_driver=False, runtime_env={"worker_process_setup_hook": broken_node})
-launch(Job(print, retries=20), 1, "cpu", 1, lambda event: print("event:", event["text"]))
+launch(Job(print, retries=20), 1, "cpu", 1, lambda event: print("event:", event.get("text", "")))
 """
 
 

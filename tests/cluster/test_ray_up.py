@@ -143,7 +143,7 @@ def evaluate(aws):
 
 def sweep(aws):
     tiny = "--model.backbone test_resnet --model.size 32 --resolutions 16 --batch_size 8 --compile false"
-    tiny += " --stage1.epochs 0 --stage2.epochs 0.001 --stage2.min_steps 2"
+    tiny += " --stage1.epochs 0 --stage2.epochs 0.001 --stage2.min_steps 2 --rank_on holdout"
     with submit(f"python tune/sweep.py --recipe demo --trials 1 {tiny} {ONE_LOADER}") as job:
         assert job.finish() == 0 and "1 × 1 GPU" in job.output
     assert sum("pinned" in notes for notes in gpu_processes(aws)) == 1
