@@ -64,7 +64,6 @@ BRIEF = {"stage2.epochs": 0.5, "stage2.min_steps": 0}
 RESIZE, WAVELET = {"model.front": "resize"}, {"model.wavelet": "ch2.2"}
 FROZEN = {"stage2.backbone_lr": 0, "optimizer.front_lr_scale": 0.3}
 UNLABELLED = RESIZE | {"unlabelled": "unlabelled", "resolutions": [32], "native_sizes": False, "blend": 0.25}
-UNLABELLED |= {"stage2.epochs": 3}
 RECOVERY = {"resolutions": [], "stage2.min_steps": 0, "stage2.epochs": 1.5, "distill_features": 10}
 RESNET = {"model.backbone": "resnet18.tv_in1k", "stage2.backbone_lr": 1e-4}
 TABLES = {
@@ -78,6 +77,7 @@ TABLES = {
             Line("`robust`, PAC-FNO", keys=BRIEF),
             Line("`robust`, `resize` front, `ch2.2`", keys=BRIEF | RESIZE | WAVELET),
             Line("`robust`, PAC-FNO, frozen backbone", keys=BRIEF | FROZEN),
+            Line("`robust`, `--stage2.epochs 5`", keys={"stage2.epochs": 5}),
             Line("`robust`, the default command", seeds=(0, 1)),
         ],
     ),
@@ -174,8 +174,8 @@ def minutes(plan: TrainingPlan) -> float:
         for step in steps:
             running.learner.step(step, next(stream), stage.resolution(step))
 
-    take(range(1))
-    (seconds,) = in_turn({"steps": partial(take, range(1, 1 + turn))}, 1, warm_up=False)["steps"]
+    take(range(turn))
+    (seconds,) = in_turn({"steps": partial(take, range(turn, 2 * turn))}, 1, warm_up=False)["steps"]
     return seconds / turn * plan.steps / 60
 
 

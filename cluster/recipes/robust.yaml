@@ -11,7 +11,7 @@ blend: 0.15
 balance: auto
 curve_points: 3
 model: {backbone: tf_efficientnet_b0.ns_jft_in1k}
-stage2: {epochs: 5, min_steps: 400, lr: 3.0e-3, backbone_lr: 2.0e-4}
+stage2: {epochs: 3, min_steps: 400, lr: 3.0e-3, backbone_lr: 2.0e-4}
 optimizer: {front_lr_scale: 0.03, spectral_lr_scale: 10, new_head_lr_scale: 2}
 augment: {smallest_crop: 0.5, flip: false}  # a flip may change the class, as of an arrow
 degrade: {probability: 0.65}
