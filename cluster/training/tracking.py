@@ -83,6 +83,7 @@ class _Feed:
         self.lines, self.failure = list(earlier), ""
         self.ending: tuple[Outcome, dict[str, float]] | None = None
         self.changed, self.ended, self.delivered = threading.Event(), threading.Event(), False
+        self.given_up = False
         self.thread = threading.Thread(target=self._work, daemon=True)
         self.thread.start()
 
@@ -99,12 +100,13 @@ class _Feed:
 
     def wait(self, deadline: float) -> None:
         self.thread.join(max(deadline - time.monotonic(), 0))
+        self.given_up = True  # a later try would go wherever the caller's variables point by then
         if not self.delivered:
             cause = self.failure or "it does not answer"
             self.note(f"{self.name} lacks some of this run ({cause}). The same command sends the rest.")
 
     def _work(self) -> None:
-        while not self.delivered:
+        while not (self.delivered or self.given_up):
             last_try, tracker = self.ended.is_set(), None
             try:
                 tracker = TRACKERS[self.name](self.record)

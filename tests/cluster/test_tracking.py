@@ -102,8 +102,13 @@ def test_a_tracker_that_never_answers_is_left_behind(shards, tmp_path, monkeypat
     monkeypatch.setattr(tracking, "CLOSING_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        before = set(threading.enumerate())
         assert command(shards, tmp_path, "mlflow").has("report.html")
+        (feed,) = (own for own in set(threading.enumerate()) - before if own.name.endswith("(_work)"))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/next.db")
     assert "it does not answer" in capsys.readouterr().out
+    feed.join(120)
+    assert not feed.is_alive() and not (tmp_path / "next.db").exists()
 
 
 def test_trials_that_start_at_once_are_children_of_one_run(client, shards, tmp_path):
