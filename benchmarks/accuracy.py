@@ -77,6 +77,7 @@ TABLES = {
             Line("`robust`, PAC-FNO", keys=BRIEF),
             Line("`robust`, `resize` front, `ch2.2`", keys=BRIEF | RESIZE | WAVELET),
             Line("`robust`, PAC-FNO, frozen backbone", keys=BRIEF | FROZEN),
+            Line("`robust`, 225 steps", keys={"stage2.epochs": 1.8, "stage2.min_steps": 0}),
             Line("`robust`, `--stage2.epochs 5`", keys={"stage2.epochs": 5}),
             Line("`robust`, the default command", seeds=(0, 1)),
         ],
