@@ -13,7 +13,7 @@ from data_shards import streams
 from data_shards.errors import DataError
 from data_shards.manifest import ShardSet
 from data_shards.native import NativeView, Resolution
-from data_shards.order import aspect_groups, hold_out, share
+from data_shards.order import aspect_groups, share
 from data_shards.plans import Dataset, EvaluationPlan, Plan, Request, TrainingPlan, Viewer, evaluation_batches
 from data_shards.pool import LoaderPool
 from data_shards.reader import SplitReader
@@ -61,7 +61,7 @@ class ShardLoader:
         self._owns_pool = self.pool is not workers
         selection = None
         if holdout and split in ("train", "holdout"):
-            selection = np.flatnonzero(hold_out(reader.index["label"], holdout) != self.training)
+            selection = np.flatnonzero(shard_set.held_out("train", holdout) != self.training)
         kind, cropped = shard_set.kind, shard_set.manifest.cropped
         self.dataset = Dataset(reader, selection, kind, cropped, self.resolutions, augmentation, seed)
         self.count = len(self.dataset)

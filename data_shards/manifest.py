@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from data_shards import storage
 from data_shards.errors import DataError, MissingFile
+from data_shards.order import MOST_HELD_OUT, hold_out, whole_groups
 
 MANIFEST = "manifest.json"
 FORMAT = "pacfno-shards"
@@ -179,6 +180,13 @@ class ShardSet:
         """A split's SOURCE_ROWs, in the order of its index. Formats 1 and 2 have none."""
         files, count = self.split(name).sources, self.split(name).count
         return self._mapped(files.rows, files.rows_crc32, SOURCE_ROW, count) if files else None
+
+    def held_out(self, name: str, fraction: float, most_per_class: int = MOST_HELD_OUT) -> np.ndarray:
+        """A mask of that share of each class of a split, in whole groups if the set has groups."""
+        labels = self.index(name)["label"]
+        held = hold_out(labels, fraction, most_per_class)
+        sources = self.sources(name) if "group_column" in self.manifest.options else None
+        return held if sources is None else whole_groups(held, labels, sources["group"])
 
     def names(self, name: str) -> Sequence[str] | None:
         """The path in the source of each sample of a split. Formats 1 and 2 have none."""

@@ -11,6 +11,7 @@ import numpy as np
 LONGEST_BLOCK = 32
 # In shards sorted by class a block is all one label, which a lane would repeat for as many steps.
 LONGEST_SORTED_BLOCK = 4
+MOST_HELD_OUT = 50  # of a class
 GROUPED_STEPS = 64  # whose samples are dealt anew, so that each step has one shape
 ASPECT_BINS = 2 ** np.linspace(-1, 1, 7) * 1.001  # torchvision's; a square goes with the slightly tall
 
@@ -67,7 +68,7 @@ def share(whole: range, part: int, parts: int) -> range:
     return whole[len(whole) * part // parts : len(whole) * (part + 1) // parts]
 
 
-def hold_out(labels: np.ndarray, fraction: float, most_per_class: int = 50) -> np.ndarray:
+def hold_out(labels: np.ndarray, fraction: float, most_per_class: int = MOST_HELD_OUT) -> np.ndarray:
     """A mask of the last `fraction` of each class. A class of two or more is on both sides. Label -1 is no class."""
     labelled, labels = labels >= 0, labels + 1
     by_class = np.argsort(labels, kind="stable")
@@ -76,3 +77,21 @@ def hold_out(labels: np.ndarray, fraction: float, most_per_class: int = 50) -> n
     mask = np.empty(len(labels), dtype=bool)
     mask[by_class] = np.arange(len(labels)) >= np.repeat(np.cumsum(counts) - held, counts)
     return mask & labelled
+
+
+def whole_groups(held: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """About as many samples of each class as `held` has, dividing no group. Every class keeps a sample to train on.
+
+    A group counts towards its first sample's class. Group 0 is no group: each of its samples stands alone.
+    """
+    labels, alone = labels + 1, (groups == 0) * np.arange(len(groups), dtype=groups.dtype)
+    keys = np.stack([groups, alone], axis=1)
+    _, first, group, sizes = np.unique(keys, axis=0, return_index=True, return_inverse=True, return_counts=True)
+    order = np.argsort(labels[first], kind="stable")
+    home, before = labels[first][order], np.cumsum(sizes[order]) - sizes[order]
+    chosen = np.empty(len(first), dtype=bool)
+    last = np.append(home[1:] != home[:-1], True)
+    chosen[order] = (before - before[np.searchsorted(home, home)] < np.bincount(labels, held)[home]) & ~last
+    emptied = np.bincount(labels, ~chosen[group]) == 0
+    chosen[group[emptied[labels]]] = False
+    return chosen[group]

@@ -9,7 +9,6 @@ from cluster.config.training import Config
 from cluster.errors import RunError
 from cluster.runs.trained import inherited_digests
 from data_shards.manifest import ShardSet
-from data_shards.order import hold_out
 from data_shards.selection import Selection
 from pacfno.backbones import imagenet_synsets
 from pacfno.pretrained import Weights
@@ -61,11 +60,11 @@ class PartOfValidation(ShardSet):
 
 
 def ranking_half(shards: ShardSet) -> np.ndarray:
-    return hold_out(shards.index("val")["label"], 0.5, MOST_OF_A_VALIDATION_CLASS)
+    return shards.held_out("val", 0.5, MOST_OF_A_VALIDATION_CLASS)
 
 
 def held_out(shards: ShardSet, holdout: float) -> Ranking:
-    return Ranking(holdout, int(hold_out(shards.index("train")["label"], holdout).sum()))
+    return Ranking(holdout, int(shards.held_out("train", holdout).sum()))
 
 
 def choose_ranking(
@@ -81,7 +80,7 @@ def choose_ranking(
     options = [held_out(shards, share) for share in ([holdout] if holdout else HOLDOUTS)]
     most = min(WANTED_IMAGES, options[-1].images)
     ranking, chosen = next(own for own in options if own.images >= most), bool(holdout) or rank_on != "auto"
-    held = hold_out(shards.index("train")["label"], ranking.holdout)
+    held = shards.held_out("train", ranking.holdout)
     seen = any(_knows_classes(*start, shards) or _was_trained_on(start[0], shards, "train", held) for start in starts)
     half = ranking_half(shards) if _has_validation(shards) else np.zeros(0, bool)
     if rank_on == "val" or (not chosen and half.any() and (seen or ranking.images < LEAST_IMAGES <= half.sum())):

@@ -14,7 +14,6 @@ from cluster.runs.models import is_stored, local_copy, split_hints
 from data_shards import storage
 from data_shards.errors import DataError
 from data_shards.manifest import ShardSet
-from data_shards.order import hold_out
 from pacfno import saving
 
 
@@ -39,7 +38,7 @@ def training_digests(shards: ShardSet, holdout: float, inherited: np.ndarray) ->
     """None for a set in format 1 or 2."""
     if (sources := shards.sources("train")) is None:
         return None
-    used = ~hold_out(shards.index("train")["label"], holdout) if holdout else slice(None)
+    used = ~shards.held_out("train", holdout) if holdout else slice(None)
     return np.union1d(sources["digest"][used], inherited)
 
 

@@ -27,7 +27,6 @@ from cluster.training.schedule import Stage, all_resolutions, fitted_size, nativ
 from data_shards import storage
 from data_shards.leaks import VALIDATION_SHARE
 from data_shards.manifest import ShardSet
-from data_shards.order import hold_out
 from data_shards.sources.class_names import IMAGENET
 from pacfno.errors import ModelError
 from pacfno.pretrained import Start, Weights, start_model
@@ -220,9 +219,9 @@ def _training_count(config: Config, shards: ShardSet) -> int:
     for split in ("train",) if config.holdout else ("train", "val"):
         shards.check_sizes(split)
     share = held_out_share(config)
-    held = int(hold_out(shards.index("train")["label"], share).sum()) if share else 0
+    held = int(shards.held_out("train", share).sum()) if share else 0
     if share and not held:
-        raise RunError("every class has one training image, so none can be held out; add more")
+        raise RunError("every class has one training image or group, so none can be held out; add more")
     return shards.split("train").count - held
 
 

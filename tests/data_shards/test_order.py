@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_shards.order import EpochOrder, GroupedOrder, hold_out, share
+from data_shards.order import EpochOrder, GroupedOrder, hold_out, share, whole_groups
 
 
 def whole(count, batch, seed=0, epoch=0, shuffled=True):
@@ -67,3 +67,17 @@ def test_a_holdout_takes_its_share_of_each_class_and_never_all(labels):
 
 def test_unlabelled_samples_are_never_held_out():
     assert hold_out(np.array([-1, 0, 0, -1, 1, 1, -1]), 0.5).tolist() == [0, 0, 1, 0, 0, 1, 0]
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 9)), min_size=1, max_size=60), st.floats(0.05, 0.9))
+def test_a_holdout_divides_no_group_and_takes_no_whole_class(samples, fraction):
+    labels, groups = np.array(samples).T
+    held = whole_groups(hold_out(labels, fraction), labels, groups.astype(np.uint64))
+    assert set(groups[held]) & set(groups[~held]) <= {0} and set(labels[~held]) == set(labels)
+
+
+def test_a_holdout_of_groups_has_the_share_that_was_asked_for():
+    groups = np.random.default_rng(0).permutation(np.arange(400, dtype=np.uint64) // 4)
+    labels = np.append(groups.astype(int) % 2, [-1] * 50)
+    held = whole_groups(hold_out(labels, 0.2), labels, np.append(groups + 1, np.zeros(50, np.uint64)))
+    assert np.bincount(labels[held] + 1).tolist() == [0, 40, 40]

@@ -1,6 +1,6 @@
 import pytest
 
-from data_shards import DataError
+from data_shards import DataError, ShardLoader
 from tests.data_shards.downloads import download, labels, sharded, summary
 
 FLAT = "images/001.jpg images/002.jpg images/003.png"
@@ -173,6 +173,10 @@ def test_a_group_stays_on_one_side(tmp_path):
     shards = sharded(root, group_column="patient")
     train, val = ({int(name[:-4]) // 4 for name in shards.names(split)} for split in ("train", "val"))
     assert val and not train & val and len(train | val) == 20 and not shards.manifest.dropped
+    trained = {n for batch in ShardLoader(shards, "train", 1, [8], holdout=0.2).epoch() for n in batch.indices.tolist()}
+    held = {n for batch in ShardLoader(shards, "holdout", 8, [8], holdout=0.2).epoch() for n in batch.indices.tolist()}
+    trained, held = ({int(shards.names("train")[n][:-4]) // 4 for n in own} for own in (trained, held))
+    assert held and not trained & held and trained | held == train
     with pytest.raises(DataError, match="no column 'doctor'; give --group_column one of file, label, patient"):
         sharded(root, group_column="doctor")
 
