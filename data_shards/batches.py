@@ -60,7 +60,7 @@ def pack(
             blocks = allocate(piece.row_bytes)
         piece.targets.append(target)
         for key, view in views.items():
-            pixels = view.movedim(0, -1).numpy()
+            pixels = view.numpy().transpose(*range(1, view.ndim), 0)
             blocks[key][row, : pixels.size].reshape(pixels.shape)[...] = pixels
             piece.shapes.setdefault(key, []).append(pixels.shape)
     return piece

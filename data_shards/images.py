@@ -2,7 +2,10 @@
 
 import io
 import math
+import struct
 import warnings
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ from data_shards import colour
 from data_shards.errors import DataError
 
 MOST_PIXELS = 128_000_000
+JPEG_MARGIN = 16  # rows below a crop that its colours may be interpolated from
 MOST_LOSSLESS_PIXELS = 256 * 256  # a larger PNG takes several times as long as a JPEG to decode
 # Formats that cannot be decoded here (HEIC, camera raw) are listed too, so that they are named, not passed over.
 SUFFIXES = frozenset({
@@ -44,20 +48,30 @@ class Picture:
     def pixels(self, spare: float = 1.0) -> np.ndarray:
         """uint8 (h, w, 3). A JPEG is decoded up to `spare` times smaller, which saves much of the work."""
         if self.decoded is None:
-            factor = 2 ** min(3, int(math.log2(max(spare, 1))))
             try:
-                pixels = simplejpeg.decode_jpeg(
-                    self.data,
-                    fastdct=False,
-                    fastupsample=False,
-                    min_height=-(-self.height // factor) * (factor > 1),
-                    min_width=-(-self.width // factor) * (factor > 1),
-                )
+                pixels = _decode_jpeg(self.data, self.height, self.width, _reduction(spare), strict=True)
             except ValueError:  # Pillow tells a cut file from a harmless oddity, such as stray bytes
                 self.decoded, _ = _decode_any(self.data, strict=self.strict)
             else:
                 return np.array(colour.to_srgb(Image.fromarray(pixels), self.profile)) if self.profile else pixels
         return self.decoded
+
+    def crop(self, top: int, left: int, height: int, width: int, spare: float) -> np.ndarray:
+        """That part of `pixels(spare)`. It is for a shard's images, which were decoded whole when they were stored."""
+        factor, rows, pixels = _reduction(spare), top + height + JPEG_MARGIN, None
+        if self.decoded is None and not self.profile and rows < self.height:
+            with suppress(ValueError):
+                pixels = _decode_jpeg(self._cut_to(rows), rows, self.width, factor, strict=False)
+        if pixels is None:
+            pixels = self.pixels(spare)
+        scale = -(-self.height // factor) / self.height if self.decoded is None else 1
+        bottom, right = math.ceil((top + height) * scale), math.ceil((left + width) * scale)
+        return pixels[int(top * scale) : bottom, int(left * scale) : right]
+
+    def _cut_to(self, rows: int) -> bytes:
+        """A baseline JPEG whose header states a lesser height, so that the decoder stops there."""
+        header = partial(struct.pack, ">HHBHH", 0xFFC0, 17, 8)
+        return bytes(self.data).replace(header(self.height, self.width), header(rows, self.width), 1)
 
 
 class Stored(NamedTuple):
@@ -89,6 +103,15 @@ def storable(picture: Picture, short_side: int | None = None, lossless: bool = T
     else:  # a lossless file may be noisy on purpose; this keeps each value within about one level
         image.save(file, "JPEG", quality=100, subsampling=0, keep_rgb=True)
     return Stored(file.getvalue(), "png" if lossless else "jpg")
+
+
+def _reduction(spare: float) -> int:
+    return 1 << min(3, int(math.log2(max(spare, 1))))
+
+
+def _decode_jpeg(data: bytes | memoryview, height: int, width: int, factor: int, strict: bool) -> np.ndarray:
+    least = (-(-height // factor), -(-width // factor)) if factor > 1 else (0, 0)
+    return simplejpeg.decode_jpeg(data, "RGB", False, False, *least, strict=strict)  # no fast, rougher methods
 
 
 def _plain_jpeg_header(data: bytes | memoryview, with_profile: bool) -> tuple[int, int, bytes | None] | None:

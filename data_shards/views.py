@@ -36,13 +36,13 @@ def resize(image: Tensor, height: int, width: int, mode: str = "bilinear") -> Te
     if image.shape[1:] == (height, width):
         return image
     # `image[None]` would get a batch stride that makes torch take it for planar, and convert it twice.
-    batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
+    batch = image.as_strided((1, *image.shape), (image.numel(), *image.stride()))
     return F.interpolate(batch, (height, width), mode=mode, antialias=True)[0]
 
 
 def as_tensor(pixels: np.ndarray) -> Tensor:
     """(h, w, 3) -> (3, h, w), without a copy."""
-    return torch.from_numpy(pixels).permute(2, 0, 1)
+    return torch.from_numpy(pixels.transpose(2, 0, 1))
 
 
 def reduced_pixels(picture: Picture, size: int, whole: Tensor | None = None) -> Tensor:
@@ -111,10 +111,7 @@ def training_views(
     transform = _transform(augmentation)
     side = largest if transform else max(resolutions)
     # A small view keeps twice its pixels to be reduced from, so that it is filtered as in evaluation.
-    pixels = picture.pixels(spare=min(height, width) / max(side, min(2 * side, 192)))
-    scale = len(pixels) / picture.height
-    rows, columns = (slice(int(at * scale), math.ceil((at + n) * scale)) for at, n in ((top, height), (left, width)))
-    crop = as_tensor(pixels[rows, columns])
+    crop = as_tensor(picture.crop(top, left, height, width, min(height, width) / max(side, min(2 * side, 192))))
     if transform:
         with _seeded(draw.getrandbits(63), everything=bool(augmentation.transform)):
             crop = transform(resize(crop, side, side))

@@ -1,4 +1,5 @@
 import io
+import math
 import struct
 import zlib
 
@@ -75,3 +76,22 @@ def test_a_small_lossless_image_stays_lossless(format, side, suffix):
     kept = storable(source)
     error = np.abs(np.asarray(Image.open(io.BytesIO(kept.data)), dtype=int) - source.pixels()).max()
     assert kept.suffix == suffix and error <= (0 if suffix == "png" else 2)
+
+
+@pytest.mark.parametrize(
+    "saving", [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}, {"format": "PNG"}]
+)
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_crop_equals_that_part_of_the_whole_picture(saving, mode):
+    draw, file = np.random.default_rng(0), io.BytesIO()
+    Image.fromarray(draw.integers(256, size=(211, 150, 3), dtype=np.uint8)).convert(mode).save(
+        file, **{"format": "JPEG"} | saving
+    )
+    for spare in (1, 2, 4, 8) * 10:
+        top, left, height, width = draw.integers([0, 0, 1, 1], [100, 50, 112, 101]).tolist()
+        whole = Picture(file.getvalue()).pixels(spare)
+        scale = len(whole) / 211
+        rows, columns = (
+            slice(int(at * scale), math.ceil((at + n) * scale)) for at, n in ((top, height), (left, width))
+        )
+        assert np.array_equal(Picture(file.getvalue()).crop(top, left, height, width, spare), whole[rows, columns])
