@@ -34,6 +34,7 @@ from data_shards.batches import Batch
 from data_shards.fast_corruptions import FAST
 from data_shards.images import Picture
 from data_shards.manifest import SOURCE_ROW, Names
+from data_shards.parallel import START_METHOD
 from data_shards.sources.imagenet_c import CORRUPTIONS, SEVERITIES
 from data_shards.views import as_tensor, centre_view
 from pacfno.config import ModelConfig
@@ -115,7 +116,7 @@ def added_memory(count: int, rows: int, folder: str) -> int:
 def memory(folder: str) -> None:
     heading("Images × rows", "Added memory (MB)", "predictions.csv (MB)")
     for count, rows in ((50_000, 2), (500_000, 2)):
-        with multiprocessing.get_context("fork").Pool(1) as pool:  # so that neither uses what the other has freed
+        with multiprocessing.get_context(START_METHOD).Pool(1) as pool:  # so that neither uses what the other has freed
             added = pool.apply(added_memory, (count, rows, folder))
         row(f"{count:,} × {rows}", f"{added / 1e6:.0f}", f"{Path(folder, 'predictions.csv').stat().st_size / 1e6:.0f}")
 

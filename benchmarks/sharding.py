@@ -19,13 +19,13 @@ from PIL import Image
 from benchmarks.photos import class_folders
 from benchmarks.timing import heading, in_turn, rate, row, speed_ratio
 from data_shards import writer  # noqa: F401 (imported now, so that the first timing is like the rest)
-from data_shards.parallel import usable_cores
+from data_shards.parallel import START_METHOD, usable_cores
 from data_shards.prepare import shard
 
 COPIES = (1, 19)  # of the photos for training, beside one for validation: ten times as many in all
 ROW_GROUP = 100  # as Hugging Face writes images
 ROUNDS = 3
-FORK = multiprocessing.get_context("fork")
+PROCESSES = multiprocessing.get_context(START_METHOD)
 
 
 def decode(file: Path) -> None:
@@ -33,7 +33,7 @@ def decode(file: Path) -> None:
 
 
 def decode_all(files: list[Path]) -> None:
-    with ProcessPoolExecutor(usable_cores(), FORK) as pool:
+    with ProcessPoolExecutor(usable_cores(), PROCESSES) as pool:
         list(pool.map(decode, files, chunksize=64))
 
 
@@ -91,7 +91,7 @@ def shard_once(source: str, out: str, cpu: list[float]) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        with ProcessPoolExecutor(1, FORK) as maker:  # so that making the sources leaves this process's memory as it is
+        with ProcessPoolExecutor(1, PROCESSES) as maker:  # so that this process's memory stays as it is
             small, large = maker.map(layouts, (Path(folder, str(copies)) for copies in COPIES), COPIES)
         os.sync()  # or the sources, just written, are flushed while the shards are
         out, files = f"{folder}/out", list(Path(large["Class folders"]).rglob("*.jpg"))

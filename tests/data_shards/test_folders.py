@@ -1,3 +1,6 @@
+import cProfile
+import pstats
+
 import pytest
 from braceexpand import braceexpand
 
@@ -145,6 +148,11 @@ def test_unlabelled_images_are_taken_on_request(tmp_path):
     assert sorted(shards.names("train")) == ["1.jpg", "more/2.png"]
 
 
-def test_more_classes_than_imagenet_21k_has_are_read():
-    files = {f"{split}/c{n}/1.jpg": File("", 1) for split in ("train", "val") for n in range(22_000)}
-    assert len(layouts.read(*layouts.recognise(Tree("/x", files, None)), SourceOptions()).classes) == 22_000
+def test_the_work_of_listing_grows_no_faster_than_the_classes():
+    def calls(count):
+        files = {f"{split}/c{n}/1.jpg": File("", 1) for split in ("train", "val") for n in range(count)}
+        with cProfile.Profile() as profile:
+            assert len(layouts.read(*layouts.recognise(Tree("/x", files, None)), SourceOptions()).classes) == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(22_000) < 1.5 * 44 * calls(500)  # more classes than ImageNet-21k has
