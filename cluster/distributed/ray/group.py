@@ -23,8 +23,9 @@ from cluster.distributed.placement import CPU_ALLOCATOR, Placement
 from cluster.distributed.ray import private
 from cluster.distributed.ray.connection import inherited_env
 from cluster.distributed.ray.mailbox import create_mailbox
+from cluster.distributed.ray.rendezvous import FileRendezvous
 from cluster.distributed.ray.resources import spare_room, wait_for_workers
-from cluster.distributed.ray.worker import FileRendezvous, work
+from cluster.distributed.ray.worker import work
 from cluster.distributed.retries import Relaunch, WorkerLost, with_retries
 from cluster.errors import Stopped
 from cluster.events import Event, OnEvent
@@ -133,11 +134,12 @@ def _started(placement: Placement, workers: int, one_machine: bool) -> Iterator[
     private.start_coordinator()
     threads = {"OMP_NUM_THREADS": str(max(1, int(placement.amount)))}  # `ray up` sets 1 for all
     with tempfile.TemporaryDirectory(prefix="pacfno-train-", ignore_cleanup_errors=True) as scratch:
-        rendezvous = f"file://{scratch}/rendezvous" if one_machine else None
+        backend = "nccl" if on_gpu else "gloo"
+        rendezvous = (backend, f"file://{scratch}/rendezvous") if one_machine else None
         trainer = private.Trainer(
             work,
             train_loop_config={"mailbox": mailbox, "on_gpu": on_gpu, "rendezvous": rendezvous},
-            torch_config=FileRendezvous() if one_machine else TorchConfig(),
+            torch_config=(FileRendezvous if one_machine else TorchConfig)(backend),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers, use_gpu=on_gpu, resources_per_worker={placement.resource: placement.amount}
             ),

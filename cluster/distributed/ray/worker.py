@@ -6,15 +6,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 import ray.train
 import torch
 import torch.distributed as dist
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, get_device
+from ray.train.torch import get_device
 
 from cluster.distributed.context import CPU, Context
 from cluster.distributed.job import Job
@@ -72,8 +70,9 @@ def _join(payload: dict[str, Any], stop: Callable[[], bool]) -> Context:
             "install NVIDIA's driver and a CUDA build of torch, or give --device cpu"
         )
     if payload["rendezvous"]:
-        backend = "nccl" if payload["on_gpu"] else "gloo"
-        dist.init_process_group(backend, payload["rendezvous"], rank=rank, world_size=world_size)
+        if payload["on_gpu"]:
+            torch.cuda.set_device(device)
+        dist.init_process_group(*payload["rendezvous"], rank=rank, world_size=world_size)
     else:
         threading.Thread(target=_stop_on_preemption, args=(mailbox,), daemon=True).start()
     return Context(rank, world_size, device, _own_cores(payload["on_gpu"]), mailbox.put.remote, stop)
@@ -113,16 +112,3 @@ def _check_shared(locations: Sequence[str]) -> None:
                 f"the node {ray.util.get_node_ip_address()} cannot see {location.rpartition('/')[0]}; on several "
                 "nodes, put --data, --out and PACFNO_STORAGE on S3 or on a disk that they share"
             ) from None
-
-
-@dataclass
-class FileRendezvous(TorchConfig):
-    """Workers on one machine meet through a file. torch's TCP rendezvous would listen on every address."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _NoSetUp
-
-
-class _NoSetUp(Backend):
-    share_cuda_visible_devices = True
