@@ -33,6 +33,13 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return torch.stack([real, imaginary], dim=-1)
 
 
+def multiply_add(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """total + a·b, in one pass."""
+    if is_dynamo_compiling():
+        return total + multiply(a, b)
+    return torch.view_as_real(torch.addcmul(*map(torch.view_as_complex, (total, a, b))))
+
+
 def hermitian(bins: Tensor, width: int) -> Tensor:
     """Symmetrise the columns that hold their own conjugates: the first and, for an even `width`, the Nyquist one."""
     first, inner, nyquist = bins.split([1, (width - 1) // 2, 1 - width % 2], dim=-2)

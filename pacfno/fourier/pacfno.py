@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pacfno.config import Band
 from pacfno.constants import constant
 from pacfno.errors import ModelError
-from pacfno.fourier.fft import irfft2, multiply, without_autocast
+from pacfno.fourier.fft import irfft2, multiply, multiply_add, without_autocast
 from pacfno.fourier.resample import at_frequencies, bicubic, padded, recentred, reduce_to, spectrum, synthesise
 
 # Normalised pixels lie within ±3, so with this added a ReLU passes them all.
@@ -66,8 +66,8 @@ def band_mask(size: int, band: Band) -> np.ndarray:
 
 def _filter(weights: Tensor, bins: Tensor) -> Tensor:
     """Complex 3×3 matrices (m, 3, 3, ...) times complex vectors (B, 1 or m, 3, ...), all as real pairs."""
-    red, green, blue = (multiply(a, b) for a, b in zip(weights.unbind(2), bins.unsqueeze(2).unbind(3), strict=True))
-    return red + green + blue
+    red, green, blue = zip(weights.unbind(2), bins.unsqueeze(2).unbind(3), strict=True)
+    return multiply_add(multiply_add(multiply(*red), *green), *blue)
 
 
 class PACFNO(nn.Module):
