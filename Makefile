@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := -n auto --maxprocesses 8
+WITHOUT_RAY := tests/pacfno tests/cluster/test_gpu_path.py tests/cluster/test_gpu_benchmark.py
 
 .PHONY: install train test test-cluster lint bench
 
@@ -14,10 +16,11 @@ train: install
 	$(BIN)/pacfno train
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' -n auto --maxprocesses 8 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' $(PARALLEL) --dist loadfile
 
 test-cluster: install
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(PARALLEL) --dist worksteal $(WITHOUT_RAY)
+	$(BIN)/pytest -m slow $(addprefix --ignore=,$(WITHOUT_RAY))
 
 lint: install
 	$(BIN)/ruff check .

@@ -72,7 +72,8 @@ def _join(payload: dict[str, Any], stop: Callable[[], bool]) -> Context:
     if payload["rendezvous"]:
         if payload["on_gpu"]:
             torch.cuda.set_device(device)
-        dist.init_process_group(*payload["rendezvous"], rank=rank, world_size=world_size)
+        backend, file = payload["rendezvous"]
+        dist.init_process_group(backend, file, rank=rank, world_size=world_size)
     else:
         threading.Thread(target=_stop_on_preemption, args=(mailbox,), daemon=True).start()
     return Context(rank, world_size, device, _own_cores(payload["on_gpu"]), mailbox.put.remote, stop)
