@@ -102,7 +102,11 @@ class AugmentConfig(Section):
 
 class DegradeConfig(Section):
     probability: Fraction = 0
-    """Fraction of the training images that pass through the camera model. Above 0, validation is also degraded."""
+    """Fraction of training images that pass through the camera model. 0 turns off all of degrade, in validation too."""
+    full_size_probability: Fraction | None = None
+    """That fraction in the steps at the model's own size; null means probability."""
+    distortions: Fraction = 0
+    """Fraction of those steps' images that first get a random warp, texture, tone curve or wave."""
     strength: Annotated[float, Field(gt=0, le=4)] = 1
     """Multiplier for the strength of every degradation."""
     haze: Range[Fraction] = (0.2, 0.75)
@@ -119,6 +123,10 @@ class DegradeConfig(Section):
     """At r px the noise is scaled by (r / 224) to this power; 0 keeps it the same at every resolution."""
     jpeg: Range[Annotated[float, Field(ge=1, le=100)]] = (12, 80)
     """Range of the JPEG quality."""
+
+    def at_full_size(self) -> Self:
+        own = self.full_size_probability
+        return self if own is None else self.model_copy(update={"probability": own})
 
     def always(self) -> Self:
         return self.model_copy(update={"probability": 1.0})

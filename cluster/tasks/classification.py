@@ -19,6 +19,7 @@ from cluster.tasks.accuracy import Accuracy
 from cluster.tasks.base import Input, Prediction, Task, csv_cells, prediction
 from cluster.tasks.camera import Camera
 from cluster.tasks.distillation import Distillation
+from cluster.tasks.distortions import distort
 from cluster.tasks.label_loss import LabelLoss
 from data_shards import survey
 from data_shards.batches import Batch
@@ -54,7 +55,14 @@ class Classification(Task):
 
     def inputs(self, batch: Batch, resolution: int, step: int) -> Tensor:
         images = self.context.images(batch.views[self.needs(resolution)[0]])
-        return self.camera(images, resolution, step, batch.indices) if self.camera else images
+        return self.degraded(self.camera, images, resolution, step, batch.indices) if self.camera else images
+
+    def degraded(self, camera: Camera, clean: Tensor, resolution: int, step: int, positions: Tensor) -> Tensor:
+        """Small views get no distortions, which cost them accuracy."""
+        if resolution == self.size:
+            camera = Camera(camera.config.at_full_size(), camera.seed)
+            clean = distort(clean, camera.config, camera.seed, step, positions)
+        return camera(clean, resolution, step, positions)
 
     def examples(self, batch: Batch, resolution: int, step: int) -> list[Tensor]:
         """Targets, the model's images, and the clean crops at the largest size that the step has."""
@@ -63,7 +71,7 @@ class Classification(Task):
         if self.mix:  # the largest view is mixed, so that teacher and model see the same mixture
             clean, targets = self.mix(clean, F.one_hot(targets - NO_LABEL, 1 + self.classes)[:, 1:].float())
         if self.camera:
-            return [targets, self.camera(clean, resolution, step, batch.indices), clean]
+            return [targets, self.degraded(self.camera, clean, resolution, step, batch.indices), clean]
         whole = self.mix or clean.shape[-1] == resolution
         return [targets, reduce_to(clean, resolution) if whole else self.inputs(batch, resolution, step), clean]
 
