@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import count
+from statistics import median
 
 import timm
 import torch
@@ -61,7 +63,27 @@ def plain(model: nn.Module, resolution: int) -> Step:
     return step
 
 
+def robust_table() -> None:
+    """One step at each resolution, with the teacher."""
+    config = recipes.configure("robust", {"model.pretrained": False})
+    teacher = Classifier(config.model.model_copy(update={"front": "resize"}), CLASSES)
+    learner = Learner(Classifier(config.model, CLASSES), False, config, Context(device=DEVICE), teacher)
+    (stage,) = plan_stages(config, learner.model.size, 1000)
+    learner.begin(stage)
+    batch, steps = random_batch(learner, learner.model.size), count()
+    times = in_turn(
+        {
+            "steps": lambda: [learner.step(next(steps), batch, r) for r in stage.resolutions],
+            "degrading": lambda: [learner.task.examples(batch, r, next(steps)) for r in stage.resolutions],
+        }
+    )
+    heading(f"Step of {config.batch_size}", "img/s", "Camera model and distortions")
+    share = median(times["degrading"]) / median(times["steps"])
+    row("`robust`", rate(config.batch_size * len(stage.resolutions), times["steps"]), f"{share:.1%} of it")
+
+
 def main() -> None:
+    robust_table()
     precision = str(Context(device=DEVICE).dtype("auto")).removeprefix("torch.")
     pairs = {
         f"PAC-FNO (1, 2) + ResNet-18, {r} px": (
