@@ -90,7 +90,9 @@ TABLES = {
         ["imagenet-val", "imagenet-val-more"],
         ["32 px", "224 px", MIXED],
         [
-            Line("EfficientNet-B0", keys=UNLABELLED, seeds=(0, 1)),
+            Line("EfficientNet-B0, untrained", keys=UNLABELLED, seeds=()),
+            Line("EfficientNet-B0", keys=UNLABELLED),
+            Line("ResNet-18, untrained", keys=UNLABELLED | RESNET, seeds=()),
             Line("ResNet-18", keys=UNLABELLED | RESNET),
             Line("ResNet-18, `ch2.2`", keys=UNLABELLED | RESNET | WAVELET | RECOVERY),
         ],
