@@ -34,8 +34,8 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 
 def multiply_add(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """total + a·b, in one pass."""
-    if is_dynamo_compiling():
+    """total + a·b, in one pass. The ONNX exporter has no complex `addcmul`."""
+    if torch.compiler.is_compiling():
         return total + multiply(a, b)
     return torch.view_as_real(torch.addcmul(*map(torch.view_as_complex, (total, a, b))))
 
