@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cluster.config.training import DegradeConfig
-from cluster.tasks.draws import Drawn, apply, columns, draw, frequencies, smooth_noise, white_noise
+from cluster.tasks.draws import Drawn, apply, columns, draw, frequencies, smooth_noise, veiled, white_noise
 from cluster.tasks.jpeg import jpeg, table_scale
 from pacfno.constants import constant
 from pacfno.fourier.resample import reduce_to
@@ -60,8 +60,7 @@ def _haze(images: Tensor, values: np.ndarray, config: DegradeConfig) -> Tensor:
     opacity, grey, slope, patchy = columns(
         images, 1 - (1 - opacity) ** config.strength, 0.4 + 0.5 * grey, 0.8 + 1.2 * slope, 0.3 * patchy**0.5
     )
-    veil = (grey + patchy * smooth_noise(images, place, 1, HAZE_SIDE, slope)).clamp(0, 1)
-    return images.lerp(F.interpolate(veil, images.shape[2:], mode="bilinear"), opacity)
+    return veiled(images, grey + patchy * smooth_noise(images, place, 1, HAZE_SIDE, slope), opacity)
 
 
 def _contrast(images: Tensor, values: np.ndarray, config: DegradeConfig) -> Tensor:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cluster.config.training import DegradeConfig
-from cluster.tasks.draws import apply, columns, draw, smooth_noise, white_noise
+from cluster.tasks.draws import apply, columns, draw, smooth_noise, veiled, white_noise
 
 CHANCES = {"warp": 0.3, "texture": 0.3, "tone": 0.2, "waves": 0.15}
 # The warp's is a share of the side, the texture's an opacity, and the others' amplitudes, where 1 is white.
@@ -23,7 +23,7 @@ def distort(images: Tensor, config: DegradeConfig, seed: int, step: int, positio
     """Crops (B, 3, s, s) in [0, 1], which stay as they are. `positions` are on the host."""
     ranges = {name: [min(config.strength * bound, 1) for bound in bounds] for name, bounds in RANGES.items()}
     drawn = draw([seed, step, 1], positions.numpy(), config.distortions, CHANCES, ranges)
-    return apply(EFFECTS, images.clone(), drawn)
+    return apply(EFFECTS, images.clone(), drawn) if drawn else images
 
 
 def _warp(images: Tensor, values: np.ndarray) -> Tensor:
@@ -39,8 +39,7 @@ def _texture(images: Tensor, values: np.ndarray) -> Tensor:
     """A blend with a grey pattern, finer and harsher than haze."""
     opacity, grey, slope, place, patchy = values.T
     opacity, grey, slope, patchy = columns(images, opacity, 0.3 + 0.6 * grey, 0.3 + 1.2 * slope, 0.15 + 0.3 * patchy)
-    pattern = (grey + patchy * smooth_noise(images, place, 1, TEXTURE_SIDE, slope)).clamp(0, 1)
-    return images.lerp(F.interpolate(pattern, images.shape[2:], mode="bilinear"), opacity)
+    return veiled(images, grey + patchy * smooth_noise(images, place, 1, TEXTURE_SIDE, slope), opacity)
 
 
 def _tone(images: Tensor, values: np.ndarray) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pacfno.constants import constant
@@ -60,6 +61,11 @@ def smooth_noise(like: Tensor, places: np.ndarray, channels: int, side: int, slo
     field = torch.fft.irfft2(torch.fft.rfft2(white_noise(like, places, (channels, side, side))) * gain)
     spread, mean = torch.std_mean(field, dim=(2, 3), keepdim=True)
     return (field - mean) / spread
+
+
+def veiled(images: Tensor, pattern: Tensor, opacity: Tensor) -> Tensor:
+    """A blend with a pattern of any size."""
+    return images.lerp(F.interpolate(pattern.clamp(0, 1), images.shape[2:], mode="bilinear"), opacity)
 
 
 def _uniform(key: Sequence[int], positions: np.ndarray, count: int) -> np.ndarray:
