@@ -1,7 +1,7 @@
 # A pretrained EfficientNet-B0 on your own images, for small, noisy, blurred and hazy pictures.
 # The backbone is Apache-2.0, and far more accurate than ResNet-18 for a quarter of its arithmetic.
 batch_size: 16
-resolutions: [32, 64]  # the steps at 64 px help at 32 px too
+resolutions: [32, 64]
 native_sizes: true
 fit_size: true
 distill: 1

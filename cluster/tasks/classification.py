@@ -58,7 +58,6 @@ class Classification(Task):
         return self.degraded(self.camera, images, resolution, step, batch.indices) if self.camera else images
 
     def degraded(self, camera: Camera, clean: Tensor, resolution: int, step: int, positions: Tensor) -> Tensor:
-        """Small views get no distortions, which cost them accuracy."""
         if resolution == self.size:
             camera = Camera(camera.config.at_full_size(), camera.seed)
             clean = distort(clean, camera.config, camera.seed, step, positions)
