@@ -1,5 +1,6 @@
 """One rank's model with all that updates it: DDP, the optimiser, the scaler and the moving average."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from cluster.training.batchnorm import allow_lone_samples, synchronise_norms
 from cluster.training.compilation import CompiledMethods
 from cluster.training.convolutions import convolve_tiny_maps_in_float32
 from cluster.training.optimizer import create_optimizer, optimizer_tensors, restore_optimizer
+from cluster.training.refit import Refit, image_count
 from cluster.training.schedule import Stage
 from data_shards.batches import Batch
 from data_shards.order import share
@@ -44,7 +46,7 @@ class Learner:
             convolve_tiny_maps_in_float32(model)
         decay = config.optimizer.ema
         self.average = ModelEmaV3(model, decay, use_warmup=True) if decay else None
-        self.task = create_task(model, teacher, config, context)
+        self.teacher, self.task = teacher, create_task(model, teacher, config, context)
         self.scaler = torch.amp.GradScaler(
             context.device.type, enabled=context.dtype(config.precision) == torch.float16
         )
@@ -64,6 +66,26 @@ class Learner:
         self._measure(model.backbone, map(model.backbone_input, self._parts(map(self.context.images, views))))
         if self.average:
             self.average.set(model)
+
+    def refit_images(self) -> int:
+        """How many images `refit_backbone` can take, or 0 unless the run matches an unconverted original's features."""
+        config, model, original = self.config, self.model, self.teacher
+        if not (original and config.distill_features) or config.teacher or original.config.down_sampling:
+            return 0
+        if model.config.mode == "concat":  # its layers are wider
+            return 0
+        example = next(model.parameters()).new_zeros(1, *model.input_shape(model.size))
+        return image_count(model.eval().backbone, example)
+
+    @torch.no_grad()
+    def refit_backbone(self, views: Iterable[Tensor], count: int) -> None:
+        """On `count` images, over all ranks."""
+        assert self.teacher
+        own = torch.cat(list(views))[: math.ceil(count / self.context.world_size)]
+        images = self.teacher.backbone_input(self.context.images(own))
+        Refit(self.model.eval().backbone, self.teacher.backbone, self.context.sum)(images)
+        if self.average:
+            self.average.set(self.model)
 
     def measure_front_statistics(self, inputs: Iterable[Tensor]) -> None:
         """For the model that is about to be validated.

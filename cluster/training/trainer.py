@@ -156,9 +156,15 @@ class Trainer:
 
     def prepare(self) -> None:
         if self.start.stale_statistics:
-            size, steps = self.start.model.size, math.ceil(STATISTICS_IMAGES / self.config.batch_size)
+            size, refits = self.start.model.size, self.learner.refit_images()
+            steps = math.ceil((refits or STATISTICS_IMAGES) / self.config.batch_size)
             batches = self.train_loader.stream(range(min(steps, self.train_loader.steps)), lambda step: [size])
-            self.learner.measure_backbone_statistics(batch.views[size] for batch in batches)
+            views = (batch.views[size] for batch in batches)
+            if refits:
+                self.context.send("note", text="Fitting the converted backbone's layers to the original's.")
+                self.learner.refit_backbone(views, refits)
+            else:
+                self.learner.measure_backbone_statistics(views)
         if 0 in self.plan.validate_at:
             self.validate(0, "before training")
 

@@ -156,16 +156,20 @@ def test_stages_end_where_the_maps_change_size(backbone, ends):
     assert stage_ends(model) == [f"backbone.{name}" for name in ends]
 
 
-def test_matching_features_brings_a_converted_backbones_maps_back(waves, teacher, tmp_path):
+@pytest.mark.parametrize("by", ["steps", "least squares"])
+def test_matching_features_brings_a_converted_backbones_maps_back(waves, teacher, tmp_path, by):
     (batch,), errors = ShardLoader(waves, "val", 99, [32]).epoch(), {}
     changes = {"model.pretrained": teacher, "model.wavelet": "haar", "model.front": "resize", "resolutions": []}
     changes |= {"stage2.epochs": 4, "stage2.backbone_lr": 3e-3, "degrade.probability": 0, "distill": 0}
+    if by == "least squares":
+        changes |= {"stage2.epochs": 1e-9, "stage2.backbone_lr": 1e-9}
 
     def maps(folder):
         model = pacfno.load(folder)
         return model.backbone.forward_features(model.normalise(batch.views[32] / 255))
 
     for weight in (0, 20):
+        changes["teacher"] = teacher if weight and by == "steps" else None  # a named teacher starts no refit
         trainer.train(
             robust_plan(waves.location, tmp_path / str(weight), **changes, distill_features=weight), Context()
         )
