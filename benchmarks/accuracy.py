@@ -61,15 +61,14 @@ class Table:
 
 
 BRIEF = {"stage2.epochs": 0.5, "stage2.min_steps": 0}
-CAMERA = BRIEF | {"degrade.distortions": 0, "degrade.full_size_probability": None}
 RESIZE, WAVELET = {"model.front": "resize"}, {"model.wavelet": "ch2.2"}
 FROZEN = {"stage2.backbone_lr": 0, "optimizer.front_lr_scale": 0.3}
 UNLABELLED = RESIZE | {"unlabelled": "unlabelled", "resolutions": [32], "native_sizes": False, "augment.flip": True}
 UNLABELLED |= {"degrade.probability": 0.1, "degrade.full_size_probability": 0.6, "degrade.distortions": 0.35}
 UNLABELLED |= {"stage2.epochs": 6, "stage2.backbone_lr": 1.5e-4, "blend": 0.1}
 RESNET = {"model.backbone": "resnet18.tv_in1k", "stage2.epochs": 4, "stage2.backbone_lr": 7e-5, "blend": 0.3}
-RECOVERY = {"resolutions": [], "batch_size": 8, "stage2.epochs": 3, "stage2.backbone_lr": 2e-4, "distill_features": 10}
-RECOVERY |= {"degrade.full_size_probability": 0.25, "degrade.distortions": 0}
+RECOVERY = {"resolutions": [], "stage2.epochs": 1.5, "stage2.min_steps": 0, "stage2.backbone_lr": 4e-5}
+RECOVERY |= {"distill_features": 10, "degrade.full_size_probability": 0.25, "degrade.distortions": 0}
 TABLES = {
     "imagenette": Table(
         ["imagenette"],
@@ -77,10 +76,10 @@ TABLES = {
         [
             Line("Untrained, or a frozen backbone behind `resize`", keys=RESIZE, seeds=()),
             Line("`finetune` (ResNet-18)", "finetune", BRIEF),
-            Line("`robust`, `resize` front", keys=CAMERA | RESIZE),
-            Line("`robust`, PAC-FNO", keys=CAMERA),
-            Line("`robust`, `resize` front, `ch2.2`", keys=CAMERA | RESIZE | WAVELET),
-            Line("`robust`, PAC-FNO, frozen backbone", keys=CAMERA | FROZEN),
+            Line("`robust`, `resize` front", keys=BRIEF | RESIZE),
+            Line("`robust`, PAC-FNO", keys=BRIEF),
+            Line("`robust`, `resize` front, `ch2.2`", keys=BRIEF | RESIZE | WAVELET),
+            Line("`robust`, PAC-FNO, frozen backbone", keys=BRIEF | FROZEN),
             Line("`robust`, 225 steps", keys={"stage2.epochs": 1.8, "stage2.min_steps": 0}),
             Line("`robust`, the default command", seeds=(0, 1)),
         ],
@@ -91,10 +90,10 @@ TABLES = {
         ["32 px", "224 px", MIXED],
         [
             Line("EfficientNet-B0, untrained", keys=UNLABELLED, seeds=()),
-            Line("EfficientNet-B0", keys=UNLABELLED),
+            Line("EfficientNet-B0", keys=UNLABELLED, seeds=(0, 1)),
             Line("ResNet-18, untrained", keys=UNLABELLED | RESNET, seeds=()),
-            Line("ResNet-18", keys=UNLABELLED | RESNET),
-            Line("ResNet-18, `ch2.2`", keys=UNLABELLED | RESNET | WAVELET | RECOVERY),
+            Line("ResNet-18", keys=UNLABELLED | RESNET, seeds=(0, 1)),
+            Line("ResNet-18, `ch2.2`", keys=UNLABELLED | RESNET | WAVELET | RECOVERY, seeds=(0, 1)),
         ],
     ),
 }
