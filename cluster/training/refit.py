@@ -19,7 +19,7 @@ from pacfno.wavelets.tracing import Trace
 
 MOST_IMAGES = 512
 MAP_BYTES = 2**30  # of the largest feature map, for all images; about four such are alive at once
-ROWS_A_WEIGHT = 30  # pixels to fit from, for each weight of an output channel
+ROWS_A_WEIGHT = 120  # pixels to fit from, for each weight of an output channel
 ROUNDING = 1e-4  # of a mean square that was summed in float32, with room to spare
 CHUNK = 16
 
@@ -104,7 +104,7 @@ class Refit:
             wanted = (conv if ours.shape == theirs.shape else original).forward(theirs)
             if shortcut and self.ours.env[shortcut].shape[1:] == wanted.shape[1:]:
                 wanted = wanted + undo_gain * (self.theirs.env[shortcut][chunk] - self.ours.env[shortcut][chunk])
-            patches, targets = _rows(conv, ours, wanted, -(-ROWS_A_WEIGHT * (width + 1) // self.images))
+            patches, targets = _rows(conv, ours, wanted, -(-ROWS_A_WEIGHT * (width + 1) // self.images), seed=first)
             gram.baddbmm_(patches.mT, patches)
             cross.baddbmm_(patches.mT, targets)
         weights, offsets = _solve(self.total(gram), self.total(cross), conv.weight.reshape(conv.groups, -1, width).mT)
@@ -124,7 +124,7 @@ class Refit:
         norm.running_var.mul_(variance / their_variance)
 
 
-def _rows(conv: nn.Conv2d, x: Tensor, wanted: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _rows(conv: nn.Conv2d, x: Tensor, wanted: Tensor, count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     """At `count` pixels of each image: (groups, rows, what the kernel reads and a 1), and (groups, rows, outputs)."""
     if isinstance(conv, Conv2dSame):
         x = pad_same(x, list(conv.kernel_size), list(conv.stride), list(conv.dilation))
@@ -132,7 +132,7 @@ def _rows(conv: nn.Conv2d, x: Tensor, wanted: Tensor, count: int) -> tuple[Tenso
     x = F.pad(x, (across, across, down, down))
     for axis, (kernel, stride, dilation) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
         x = x.unfold(2 + axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
-    pixels = torch.randperm(wanted[0, 0].numel(), generator=torch.Generator().manual_seed(0), device="cpu")[:count]
+    pixels = torch.randperm(wanted[0, 0].numel(), generator=torch.Generator().manual_seed(seed), device="cpu")[:count]
     rows, columns = pixels // wanted.shape[3], pixels % wanted.shape[3]
     patches, targets = (
         own[:, :, rows, columns].transpose(1, 2).reshape(len(own) * len(pixels), conv.groups, -1).transpose(0, 1)
