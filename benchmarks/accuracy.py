@@ -61,7 +61,6 @@ class Table:
 
 
 BRIEF = {"stage2.epochs": 0.5, "stage2.min_steps": 0}
-NO_DISTORTIONS = {"degrade.distortions": 0, "degrade.full_size_probability": None}
 RESIZE, WAVELET = {"model.front": "resize"}, {"model.wavelet": "ch2.2"}
 FROZEN = {"stage2.backbone_lr": 0, "optimizer.front_lr_scale": 0.3}
 UNLABELLED = RESIZE | {"unlabelled": "unlabelled", "resolutions": [32], "native_sizes": False, "augment.flip": True}
@@ -80,7 +79,7 @@ TABLES = {
             Line("`robust`, `resize` front", keys=BRIEF | RESIZE),
             Line("`robust`, PAC-FNO", keys=BRIEF),
             Line("`robust`, `resize` front, `ch2.2`", keys=BRIEF | RESIZE | WAVELET),
-            Line("`robust`, PAC-FNO, frozen backbone, no distortions", keys=BRIEF | FROZEN | NO_DISTORTIONS),
+            Line("`robust`, PAC-FNO, frozen backbone", keys=BRIEF | FROZEN),
             Line("`robust`, 225 steps", keys={"stage2.epochs": 1.8, "stage2.min_steps": 0}),
             Line("`robust`, the default command", seeds=(0, 1)),
         ],

@@ -18,8 +18,7 @@ from benchmarks.timing import row
 
 RATIO = 20
 OPTIONS = {"workers": 1, "seed": 1, "resolutions": [32], "native_sizes": False, "curve_points": 0}
-SHORT: dict[str, object] = {"model": {"size": 96}, "stage2": {"epochs": 0.1, "min_steps": 120}}
-SHORT["degrade"] = {"distortions": 0, "full_size_probability": None}
+SHORT = {"model": {"size": 96}, "stage2": {"epochs": 0.1, "min_steps": 120}}
 COLUMNS = ((32, None), ("native", None), ("native", "degraded"))
 
 Files = dict[str, list[Path]]  # by class
