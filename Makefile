@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL := -n auto --maxprocesses 8
 WITHOUT_RAY := tests/pacfno tests/cluster/test_gpu_path.py tests/cluster/test_gpu_benchmark.py
+RAY_UP := tests/cluster/test_ray_up.py
+LONG := tests/cluster/test_soak.py tests/tune
 
-.PHONY: install train test test-cluster lint bench
+.PHONY: install train test test-cluster test-heavy test-long test-faults lint bench
 
 install: .venv/installed
 
@@ -18,9 +20,18 @@ train: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' $(PARALLEL) --dist loadfile
 
-test-cluster: install
+test-cluster: test-heavy test-long test-faults
+
+# These need all the cores, or most of the memory.
+test-heavy: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(PARALLEL) --dist worksteal $(WITHOUT_RAY)
-	$(BIN)/pytest -m slow $(addprefix --ignore=,$(WITHOUT_RAY))
+	$(BIN)/pytest -m slow $(RAY_UP)
+
+test-long: install
+	$(BIN)/pytest -m slow $(LONG)
+
+test-faults: install
+	$(BIN)/pytest -m slow $(addprefix --ignore=,$(WITHOUT_RAY) $(RAY_UP) $(LONG))
 
 lint: install
 	$(BIN)/ruff check .
