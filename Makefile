@@ -6,6 +6,7 @@ RAY_UP := tests/cluster/test_ray_up.py
 LONG := tests/cluster/test_soak.py tests/tune
 
 .PHONY: install train test test-cluster test-heavy test-long test-faults lint bench
+.NOTPARALLEL:  # the groups of test-cluster would share ports and memory
 
 install: .venv/installed
 
